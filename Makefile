@@ -1,0 +1,52 @@
+MODULE_big = prefixroute
+OBJS = $(patsubst $(SOURCE_DIR)%.c,%.o,$(SOURCES))
+PGFILEDESC = "prefixroute - hash partitioning by the prefix of a text key"
+
+EXTENSION = prefixroute
+DATA_built = prefixroute--1.0.sql
+
+SOURCE_DIR := $(dir $(firstword $(MAKEFILE_LIST)))
+SOURCES = $(sort $(wildcard $(SOURCE_DIR)src/*.c $(SOURCE_DIR)src/*/*.c))
+OWN_HEADERS = $(wildcard $(SOURCE_DIR)src/*.h $(SOURCE_DIR)src/*/*.h)
+SQL_PARTS = $(patsubst %,$(SOURCE_DIR)src/sql/%.sql, \
+	header language planner catalog rules guard builtin locate partitions footer)
+
+PG_CPPFLAGS = -I$(SOURCE_DIR)src
+
+# "setup" runs first.  Nondeterministic collations need a server built with ICU.
+ALL_TESTS = $(sort $(basename $(notdir $(wildcard $(SOURCE_DIR)sql/*.sql))))
+REGRESS = setup $(filter-out setup $(if $(filter yes,$(with_icu)),,collation),$(ALL_TESTS))
+REGRESS_OPTS = --encoding=UTF8 --no-locale
+
+PG_CONFIG ?= pg_config
+
+# These install what is missing and build a private copy, so they need no PGXS here.
+STANDALONE = demo test bench
+ifneq ($(filter-out $(STANDALONE),$(or $(MAKECMDGOALS),all)),)
+PGXS := $(shell $(PG_CONFIG) --pgxs)
+include $(PGXS)
+
+$(OBJS) $(OBJS:.o=.bc): $(OWN_HEADERS)
+endif
+
+$(DATA_built): $(SQL_PARTS)
+	cat $^ > $@
+
+.PHONY: $(STANDALONE)
+PYTHON ?= /usr/bin/python3
+export PG_CONFIG PYTHON
+SCRIPTS = $(SOURCE_DIR)test
+
+# The user's text goes to the script as typed, with any "$" in it.
+demo: export DEMO_KEYS = $(value KEYS)
+demo: export DEMO_DELIMITER = $(value DELIMITER)
+demo:
+	@$(SCRIPTS)/demo/run.sh
+
+test:
+	@$(SCRIPTS)/packages.sh build test
+	@$(SCRIPTS)/sandbox.sh $(PYTHON) -B $(SCRIPTS)/run.py $(TESTS)
+
+bench:
+	@$(SCRIPTS)/packages.sh build test bench
+	@$(SCRIPTS)/sandbox.sh $(PYTHON) -B $(SCRIPTS)/bench/run.py $(PARTS)

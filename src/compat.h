@@ -1,0 +1,61 @@
+/*
+ * compat.h
+ *		Every difference between PostgreSQL 15, 16, 17 and 18 that we meet.
+ */
+#ifndef PREFIXROUTE_COMPAT_H
+#define PREFIXROUTE_COMPAT_H
+
+#if PG_VERSION_NUM < 150000 || PG_VERSION_NUM >= 190000
+#error "prefixroute supports PostgreSQL 15 to 18"
+#endif
+
+#include "catalog/pg_proc.h"
+#include "optimizer/prep.h"
+#include "optimizer/restrictinfo.h"
+#include "utils/acl.h"
+#include "utils/pg_locale.h"
+#include "utils/regproc.h"
+
+#if PG_VERSION_NUM >= 160000
+#include "varatt.h"
+
+#define parse_qualified_name(string) stringToQualifiedNameList(string, NULL)
+#define jointree_relids(node) get_relids_in_jointree(node, true, false)
+#define function_aclcheck(function, role, mode)                                          \
+	object_aclcheck(ProcedureRelationId, function, role, mode)
+#define make_clause_info(root, clause, security_level)                                   \
+	make_restrictinfo(root, clause, true, false, false, false, security_level, NULL,     \
+					  NULL, NULL)
+
+/* A clause that is implied by another, and may be applied wherever that one may. */
+#define make_derived_info(root, clause, source)                                          \
+	make_restrictinfo(root, clause, (source)->is_pushed_down, (source)->has_clone,       \
+					  (source)->is_clone, false, (source)->security_level,               \
+					  (source)->required_relids, (source)->incompatible_relids,          \
+					  (source)->outer_relids)
+#else
+#define parse_qualified_name(string) stringToQualifiedNameList(string)
+#define jointree_relids(node) get_relids_in_jointree(node, false)
+#define function_aclcheck(function, role, mode) pg_proc_aclcheck(function, role, mode)
+#define make_clause_info(root, clause, security_level)                                   \
+	make_restrictinfo(root, clause, true, false, false, security_level, NULL, NULL, NULL)
+#define make_derived_info(root, clause, source)                                          \
+	make_restrictinfo(root, clause, (source)->is_pushed_down,                            \
+					  (source)->outerjoin_delayed, false, (source)->security_level,      \
+					  (source)->required_relids, (source)->outer_relids,                 \
+					  (source)->nullable_relids)
+#endif
+
+#if PG_VERSION_NUM >= 180000
+#define collation_sorts_bytewise(oid) (pg_newlocale_from_collation(oid)->collate_is_c)
+#define check_is_enforced(check) ((check)->ccenforced)
+#define column_is_not_null(columns, attnum)                                              \
+	(TupleDescCompactAttr(columns, (attnum) -1)->attnullability == ATTNULLABLE_VALID)
+#else
+#define collation_sorts_bytewise(oid) lc_collate_is_c(oid)
+#define check_is_enforced(check) true
+#define column_is_not_null(columns, attnum)                                              \
+	(TupleDescAttr(columns, (attnum) -1)->attnotnull)
+#endif
+
+#endif

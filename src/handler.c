@@ -1,0 +1,90 @@
+/*
+ * handler.c
+ *		The procedural language whose function bodies are rules.
+ *
+ * PARTITION BY takes no operator class options, and a configuration table
+ * would be restored after the rows that need it.  A function's body has
+ * neither fault: dumps carry it as DDL, and core calls the handler directly.
+ */
+#include "postgres.h"
+
+#include "utils/lsyscache.h"
+
+#include "route.h"
+#include "rule.h"
+
+PG_FUNCTION_INFO_V1(prefixroute_handler);
+PG_FUNCTION_INFO_V1(prefixroute_validator);
+
+/*
+ * Keys that are equal under a nondeterministic collation can have different
+ * prefixes, and each partition would accept its own copy of one primary key.
+ */
+static pg_noinline void
+check_collation(RuleFunction *function, Oid collation)
+{
+	if (OidIsValid(collation) && !get_collation_isdeterministic(collation))
+		ereport(ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
+				errmsg("cannot route a key with nondeterministic collation \"%s\"",
+					   get_collation_name(collation)),
+				errdetail("Equal keys could go to different partitions."),
+				errhint("Declare the key column with COLLATE \"C\"."));
+	function->checked_collation = collation;
+}
+
+Datum
+prefixroute_handler(PG_FUNCTION_ARGS)
+{
+	RuleFunction *function = fcinfo->flinfo->fn_extra;
+	Refusal refusal = REFUSAL_IGNORED;
+	text *key;
+	uint64 slot;
+
+	if (unlikely(function == NULL || function->generation != function_generation))
+		fcinfo->flinfo->fn_extra = function =
+			rule_function(fcinfo->flinfo->fn_oid, false);
+	if (unlikely(PG_ARGISNULL(0)))
+		PG_RETURN_NULL();
+
+	key = (text *) PG_GETARG_POINTER(0);
+	if (unlikely(VARATT_IS_COMPRESSED(key) || VARATT_IS_EXTERNAL(key)))
+		key = PG_GETARG_TEXT_PP(0);
+
+	if (function->role == ROLE_PREFIX)
+		PG_RETURN_TEXT_P(
+			slice_text(route_prefix(&function->rule, text_slice(key), REFUSAL_RAISES)));
+
+	if (function->role == ROLE_HASH)
+	{
+		refusal = REFUSAL_RAISES;
+		if (unlikely(PG_GET_COLLATION() != function->checked_collation))
+			check_collation(function, PG_GET_COLLATION());
+	}
+
+	/* The seed is a constant of core's, and plays no part in the formula. */
+	slot = route_slot(&function->rule, text_slice(key), refusal);
+	PG_FREE_IF_COPY(key, 0);
+	PG_RETURN_UINT64(slot - CORE_HASH_OFFSET);
+}
+
+/* A body depends on no other object, so check_function_bodies is not consulted. */
+Datum
+prefixroute_validator(PG_FUNCTION_ARGS)
+{
+	if (CheckFunctionValidatorAccess(fcinfo->flinfo->fn_oid, PG_GETARG_OID(0)))
+		rule_function_validate(PG_GETARG_OID(0));
+	PG_RETURN_VOID();
+}
+
+bool
+is_rule_function(const FmgrInfo *support)
+{
+	return support->fn_addr == prefixroute_handler;
+}
+
+/* Returns the rule behind a partition key's support function, if it is ours. */
+RuleFunction *
+rule_of_support_function(const FmgrInfo *support)
+{
+	return is_rule_function(support) ? rule_function(support->fn_oid, false) : NULL;
+}

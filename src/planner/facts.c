@@ -1,0 +1,153 @@
+/*
+ * facts.c
+ *		Collects the clauses that bear on one relation's rows.
+ *
+ * The invariant: if a row cannot satisfy all the facts, together with any rows
+ * of the other relations, then leaving it out does not change the query's result.
+ *
+ * Core prunes before any hook sees a relation's restrictions, so the facts
+ * come from the join tree and from row security's conditions.
+ */
+#include "postgres.h"
+
+#include "miscadmin.h"
+#include "optimizer/optimizer.h"
+
+#include "planner.h"
+
+typedef struct Search
+{
+	PlannerInfo *root;
+	Index target;
+	List *facts;
+	Relids nulled; /* the last nullable side of an outer join that was left behind */
+	bool finished;
+} Search;
+
+/*
+ * Above an outer join, a clause over its nullable side also judges the rows
+ * that a missing match would add, so it is no fact for that side.
+ */
+static void
+add_clauses(Search *search, Node *quals)
+{
+	ListCell *cell;
+
+	if (quals == NULL || !IsA(quals, List))
+		return;
+	foreach(cell, (List *) quals)
+	{
+		if (search->nulled == NULL ||
+			!bms_overlap(search->nulled, pull_varnos(search->root, lfirst(cell))))
+			search->facts = lappend(search->facts, lfirst(cell));
+	}
+}
+
+static void
+add_row_security(Search *search, Index relid)
+{
+	ListCell *cell;
+
+	foreach(cell, planner_rt_fetch(relid, search->root)->securityQuals)
+		add_clauses(search, lfirst(cell));
+}
+
+/* Adds the clauses that hold for every row that a subtree returns. */
+static void
+add_subtree(Search *search, Node *node)
+{
+	ListCell *cell;
+
+	check_stack_depth();
+	if (IsA(node, RangeTblRef))
+		add_row_security(search, ((RangeTblRef *) node)->rtindex);
+	else if (IsA(node, FromExpr))
+	{
+		add_clauses(search, ((FromExpr *) node)->quals);
+		foreach(cell, ((FromExpr *) node)->fromlist)
+			add_subtree(search, lfirst(cell));
+	}
+	else
+	{
+		JoinExpr *join = castNode(JoinExpr, node);
+
+		if (join->jointype == JOIN_INNER)
+		{
+			add_clauses(search, join->quals);
+			add_subtree(search, join->rarg);
+		}
+		if (join->jointype == JOIN_INNER || join->jointype == JOIN_SEMI ||
+			join->jointype == JOIN_LEFT || join->jointype == JOIN_ANTI)
+			add_subtree(search, join->larg);
+	}
+}
+
+static void
+climb_join(Search *search, JoinExpr *join, bool from_left)
+{
+	bool is_outer = join->jointype == JOIN_LEFT || join->jointype == JOIN_ANTI;
+
+	if (!is_outer && join->jointype != JOIN_INNER && join->jointype != JOIN_SEMI)
+		search->finished = true;
+
+	/* A preserved row is returned whether or not it matches. */
+	if (search->finished || (is_outer && from_left))
+		return;
+	add_clauses(search, join->quals);
+	add_subtree(search, from_left ? join->rarg : join->larg);
+	if (is_outer)
+		search->nulled = jointree_relids(join->rarg);
+}
+
+/* Finds the target, and gathers facts on the way back up. */
+static bool
+climb(Search *search, Node *node)
+{
+	ListCell *cell;
+	ListCell *sibling;
+
+	check_stack_depth();
+	if (IsA(node, RangeTblRef))
+		return (Index) ((RangeTblRef *) node)->rtindex == search->target;
+	if (IsA(node, JoinExpr))
+	{
+		JoinExpr *join = (JoinExpr *) node;
+		bool from_left = climb(search, join->larg);
+
+		if (!from_left && !climb(search, join->rarg))
+			return false;
+		climb_join(search, join, from_left);
+		return true;
+	}
+	foreach(cell, castNode(FromExpr, node)->fromlist)
+	{
+		if (!climb(search, lfirst(cell)))
+			continue;
+		if (search->finished)
+			return true;
+		add_clauses(search, ((FromExpr *) node)->quals);
+		foreach(sibling, ((FromExpr *) node)->fromlist)
+		{
+			if (sibling != cell)
+				add_subtree(search, lfirst(sibling));
+		}
+		return true;
+	}
+	return false;
+}
+
+/* Returns the facts for a base relation or an append child, in its own Vars. */
+List *
+facts_for(PlannerInfo *root, RelOptInfo *rel)
+{
+	RelOptInfo *parent = parent_rel(root, rel);
+	Search search = {.root = root, .target = rel->relid};
+
+	if (parent)
+		search.facts =
+			(List *) translate_to_child(root, rel, (Node *) facts_for(root, parent));
+	add_row_security(&search, rel->relid);
+	if (parent == NULL && root->parse->jointree)
+		(void) climb(&search, (Node *) root->parse->jointree);
+	return search.facts;
+}

@@ -1,0 +1,164 @@
+/*
+ * form.c
+ *		Works out which slots a key can have, given a value that it is compared to.
+ *
+ * The planner calls this for constants and the executor for everything else,
+ * so both prune alike.  The result may hold too many slots, never too few.
+ */
+#include "postgres.h"
+
+#include "mb/pg_wchar.h"
+#include "miscadmin.h"
+#include "utils/array.h"
+#include "utils/builtins.h"
+
+#include "form.h"
+
+/* The literal text before the first wildcard.  Other escapes arrive as "\". */
+static Slice
+like_head(Slice pattern, bool *is_whole_key)
+{
+	char *head = palloc(pattern.len + 1);
+	size_t len = 0;
+	size_t at;
+
+	for (at = 0; at < pattern.len; at++)
+	{
+		if (pattern.data[at] == '%' || pattern.data[at] == '_')
+			break;
+		if (pattern.data[at] == '\\')
+		{
+			if (at + 1 == pattern.len)
+				break;
+			at++;
+		}
+		head[len++] = pattern.data[at];
+	}
+	*is_whole_key = at == pattern.len;
+	return (Slice){head, len};
+}
+
+/* What all keys that satisfy a form of one value start with. */
+Slice
+form_head(Form form, text *value, Oid collation, bool *is_whole_key)
+{
+	char *head;
+
+	*is_whole_key = form == FORM_KEY;
+	if (form == FORM_LIKE)
+		return like_head(text_slice(value), is_whole_key);
+	if (form != FORM_REGEX)
+		return text_slice(value);
+	head = regexp_fixed_prefix(value, false, collation, is_whole_key);
+	return head ? (Slice){head, strlen(head)} : (Slice){"", 0};
+}
+
+/* What all keys between two bounds start with. */
+static Slice
+range_head(Slice lower, Slice upper, bool excludes_upper)
+{
+	size_t len = 0;
+
+	while (len < lower.len && len < upper.len && lower.data[len] == upper.data[len])
+		len++;
+
+	/* 'acme:' <= key < 'acme;' leaves no choice for the fifth byte either. */
+	if (excludes_upper && len < lower.len && len + 1 == upper.len &&
+		(unsigned char) lower.data[len] + 1 == (unsigned char) upper.data[len])
+		len++;
+	return (Slice){lower.data, pg_mbcliplen(lower.data, (int) lower.len, (int) len)};
+}
+
+static void
+add_slots(SlotSet *set, Lanes lanes)
+{
+	int needed = set->count + lanes.span + 1;
+
+	/* A list of keys often stays within one prefix. */
+	if (lanes.span == 0 && set->count > 0 && set->slots[set->count - 1] == lanes.base)
+		return;
+	if (needed > set->limit)
+	{
+		set->open = true;
+		return;
+	}
+	if (needed > set->allocated)
+	{
+		set->allocated = needed * 2;
+		set->slots = set->slots ? repalloc(set->slots, set->allocated * sizeof(uint64))
+								: palloc(set->allocated * sizeof(uint64));
+	}
+	for (int lane = 0; lane <= lanes.span; lane++)
+		set->slots[set->count++] = lanes.base + lane;
+}
+
+static void
+add_value(const Rule *rule, const FormSpec *spec, text *value, text *upper, SlotSet *set)
+{
+	Slice prefix = text_slice(value);
+	bool is_whole_key = false;
+	bool is_fixed = true;
+	Slice head = prefix;
+
+	switch (spec->form)
+	{
+		case FORM_PREFIX:
+			break;
+		case FORM_SEGMENT:
+			is_fixed = prefix.len > 0;
+			break;
+		case FORM_RANGE:
+		case FORM_RANGE_BELOW:
+			head = range_head(head, text_slice(upper), spec->form == FORM_RANGE_BELOW);
+			is_fixed = route_head_prefix(rule, head, &prefix);
+			break;
+		case FORM_KEY:
+		case FORM_HEAD:
+		case FORM_LIKE:
+		case FORM_REGEX:
+			head = form_head(spec->form, value, spec->collation, &is_whole_key);
+			if (is_whole_key)
+				prefix = route_prefix(rule, head, REFUSAL_IGNORED);
+			else
+				is_fixed = route_head_prefix(rule, head, &prefix);
+			break;
+	}
+
+	if (!is_fixed)
+		set->open = true;
+	else if (is_whole_key && !spec->of_kin)
+		add_slots(set, (Lanes){.base = route_slot(rule, head, REFUSAL_IGNORED)});
+	else
+		add_slots(set, route_lanes(rule, prefix, REFUSAL_IGNORED));
+}
+
+/* Adds the slots that a value allows.  Neither it nor "upper", if used, is NULL. */
+void
+form_slots(const Rule *rule, const FormSpec *spec, Datum value, text *upper, SlotSet *set)
+{
+	ArrayIterator elements;
+	bool isnull;
+
+	if (!spec->is_array)
+	{
+		add_value(rule, spec, DatumGetTextPP(value), upper, set);
+		return;
+	}
+	elements = array_create_iterator(DatumGetArrayTypeP(value), 0, NULL);
+	while (!set->open && array_iterate(elements, &value, &isnull))
+	{
+		CHECK_FOR_INTERRUPTS();
+		if (!isnull)
+			add_value(rule, spec, DatumGetTextPP(value), upper, set);
+	}
+	array_free_iterator(elements);
+}
+
+/* The most slots that any value can give, or -1 if there is no such bound. */
+int
+form_max_slots(const Rule *rule, const FormSpec *spec)
+{
+	if (spec->is_array || (spec->form != FORM_KEY && spec->form != FORM_PREFIX))
+		return -1;
+	return spec->form == FORM_KEY && !spec->of_kin ? 1 : rule->span + 1;
+}

@@ -1,0 +1,67 @@
+/*
+ * match.h
+ *		Recognising the clauses that say something about a key's prefix.
+ */
+#ifndef PREFIXROUTE_MATCH_H
+#define PREFIXROUTE_MATCH_H
+
+#include "nodes/pathnodes.h"
+
+#include "form.h"
+
+#pragma GCC visibility push(hidden)
+
+/* The key that clauses are matched against. */
+typedef struct Subject
+{
+	PlannerInfo *root;
+	const Rule *rule;
+	Var *key;
+	List *kin;		/* other Vars whose prefix is the key's */
+	List *prefixes; /* other expressions that equal the key's prefix */
+
+	/* NULL: values may have no Vars.  Otherwise: any but those of these relations. */
+	Relids own_relids;
+} Subject;
+
+typedef enum MatchKind
+{
+	MATCH_FORM,
+	MATCH_AND,
+	MATCH_OR
+} MatchKind;
+
+/* A condition that the clauses imply. */
+typedef struct Match
+{
+	MatchKind kind;
+	List *args; /* of AND and OR */
+	FormSpec spec;
+	Expr *value;
+	Expr *upper; /* of ranges */
+} Match;
+
+/* How an expression over a column relates to that column's prefix. */
+typedef enum Extraction
+{
+	EXTRACTS_NOTHING,
+	EXTRACTS_PREFIX, /* it is the prefix, or the whole text if there is none */
+	EXTRACTS_SEGMENT /* it is the prefix, or '' if there is none */
+} Extraction;
+
+/* term.c */
+extern Node *strip_relabel(Node *node);
+extern bool is_column(Node *node, const Var *column);
+extern bool is_bytewise_equality(Oid collation);
+extern bool text_equality(Node *clause, Node **left, Node **right);
+extern Extraction term_extraction(const Rule *rule, Node *node, Var **column);
+extern Var *term_head_of(Node *node);
+
+/* match.c */
+extern void subject_widen(Subject *subject, List *clauses);
+extern List *match_clauses(const Subject *subject, List *clauses);
+extern bool match_is_constant(const Match *match);
+
+#pragma GCC visibility pop
+
+#endif

@@ -1,0 +1,131 @@
+/*
+ * partexprs.c
+ *		Lets joins and aggregates on the prefix run partition by partition.
+ *
+ * Core does that for any expression in rel->partexprs, so we append the ones
+ * whose value decides the partition as well as the key does.  It takes them as
+ * interchangeable, also in "a.key = NAME(b.key)", which is right only if the
+ * prefix of a prefix is itself.  That holds for every kind of rule but "suffix".
+ * With a span, equal prefixes do not mean equal partitions at all.
+ */
+#include "postgres.h"
+
+#include "catalog/pg_class.h"
+#include "nodes/nodeFuncs.h"
+#include "optimizer/cost.h"
+
+#include "match.h"
+#include "planner.h"
+
+/*
+ * A FULL JOIN has a partition expression for each pair from its two sides, so
+ * each one that we add multiplies the planning time of a chain of them.
+ */
+#define MAX_FULL_JOINS 6
+
+typedef struct Mentions
+{
+	const Rule *rule;
+	bool is_key;
+	Var *mentioned; /* the column as the query names it */
+	Var *own;		/* the same, in the table at hand */
+	List *found;
+} Mentions;
+
+static Node *
+use_own_column(Node *node, void *own)
+{
+	if (node && IsA(node, Var))
+		return copyObjectImpl(own);
+	return expression_tree_mutator(node, use_own_column, own);
+}
+
+static bool
+find_mentions(Node *node, void *context)
+{
+	Mentions *mentions = context;
+	Extraction extraction;
+	Var *column;
+
+	if (node == NULL)
+		return false;
+	if (IsA(node, Var) && !mentions->is_key && is_column(node, mentions->mentioned))
+		mentions->found = list_append_unique(mentions->found, mentions->own);
+	if (IsA(node, FuncExpr) &&
+		(extraction = term_extraction(mentions->rule, node, &column)) !=
+			EXTRACTS_NOTHING &&
+		is_column((Node *) column, mentions->mentioned) &&
+		(extraction == EXTRACTS_PREFIX ||
+		 (mentions->is_key && !mentions->rule->whole_key)))
+	{
+		mentions->found =
+			list_append_unique(mentions->found, use_own_column(node, mentions->own));
+		return false;
+	}
+	return expression_tree_walker(node, find_mentions, context);
+}
+
+/* The expressions over one column that the query could join or group by. */
+static List *
+mentions_of(PlannerInfo *root, const Routed *routed, Var *column)
+{
+	Mentions mentions = {&routed->probe->rule, column == routed->key, column, column,
+						 NIL};
+	RelOptInfo *rel = routed->rel;
+	ListCell *cell;
+
+	for (; parent_rel(root, rel); rel = parent_rel(root, rel))
+	{
+		mentions.mentioned = parent_column(root, rel, mentions.mentioned);
+		if (mentions.mentioned == NULL)
+			return NIL;
+	}
+	(void) find_mentions((Node *) root->parse->jointree, &mentions);
+	foreach(cell, root->parse->targetList)
+	{
+		if (lfirst_node(TargetEntry, cell)->ressortgroupref != 0)
+			(void) find_mentions(lfirst(cell), &mentions);
+	}
+	return mentions.found;
+}
+
+static int
+count_full_joins(PlannerInfo *root)
+{
+	int count = 0;
+	ListCell *cell;
+
+	foreach(cell, root->parse->rtable)
+	{
+		RangeTblEntry *entry = lfirst(cell);
+
+		count += entry->rtekind == RTE_JOIN && entry->jointype == JOIN_FULL;
+	}
+	return count;
+}
+
+void
+partexprs_extend(PlannerInfo *root, const Routed *routed)
+{
+	const Rule *rule = &routed->probe->rule;
+	RelOptInfo *rel = routed->rel;
+	ListCell *cell;
+
+	if (!(enable_partitionwise_join || enable_partitionwise_aggregate) ||
+		rule->span > 0 || rule->take == TAKE_SUFFIX ||
+		count_full_joins(root) > MAX_FULL_JOINS)
+		return;
+
+	/* Pruning looks only at the first expression, which stays the key. */
+	rel->partexprs[0] =
+		list_concat(rel->partexprs[0], mentions_of(root, routed, routed->key));
+	foreach(cell, kin_columns(root, routed))
+	{
+		KinColumn *kin = lfirst(cell);
+
+		/* NULLs are in every partition: good for a strict join, not for GROUP BY. */
+		List **list = kin->nullable ? &rel->nullable_partexprs[0] : &rel->partexprs[0];
+
+		*list = list_concat_unique(*list, mentions_of(root, routed, kin->column));
+	}
+}

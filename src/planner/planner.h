@@ -1,0 +1,82 @@
+/*
+ * planner.h
+ *		What the planner modules share.
+ *
+ * Nothing here removes or changes a user's condition.  We only add what those
+ * conditions imply, and add nothing when unsure.
+ */
+#ifndef PREFIXROUTE_PLANNER_H
+#define PREFIXROUTE_PLANNER_H
+
+#include "nodes/pathnodes.h"
+#include "parser/parsetree.h"
+
+#include "compat.h"
+#include "rule.h"
+
+#pragma GCC visibility push(hidden)
+
+/* Rules that one query level can prune by; src/sql/planner.sql must agree. */
+#define HINT_FAMILIES 8
+
+/* objects.c: the extension's own objects that plans refer to */
+typedef struct PlannerObjects
+{
+	Oid families[HINT_FAMILIES];
+	Oid operators[HINT_FAMILIES];
+	Oid hint_holds;
+	Oid hint_for;
+	Oid hint_slot;
+	Oid range_start;
+	Oid range_end;
+	Oid range_tail;
+} PlannerObjects;
+
+extern const PlannerObjects *planner_objects(void);
+
+/* scheme.c: a table that is hash-partitioned on one column by a rule */
+typedef struct Routed
+{
+	RelOptInfo *rel;
+	RuleFunction *probe;
+	Var *key;
+	Oid collation;
+	Oid hint_operator; /* invalid if this table cannot be hinted */
+} Routed;
+
+extern bool scheme_make_calm(PlannerInfo *root, RelOptInfo *rel);
+extern bool query_has_routed_table(PlannerInfo *root);
+extern bool routed_table(RelOptInfo *rel, Routed *routed);
+
+/* family.c: parents and children among append relations */
+extern RelOptInfo *parent_rel(PlannerInfo *root, RelOptInfo *rel);
+extern Var *parent_column(PlannerInfo *root, RelOptInfo *child, Var *column);
+extern Node *translate_to_child(PlannerInfo *root, RelOptInfo *child, Node *node);
+
+/* facts.c */
+extern List *facts_for(PlannerInfo *root, RelOptInfo *rel);
+
+/* kin.c: columns that a CHECK ties to the key's prefix */
+typedef struct KinColumn
+{
+	Var *column;
+	bool nullable;
+} KinColumn;
+
+extern void kin_init(void);
+extern List *kin_columns(PlannerInfo *root, const Routed *routed);
+
+/* partexprs.c */
+extern void partexprs_extend(PlannerInfo *root, const Routed *routed);
+
+/* hint.c */
+extern void hints_strip(PlannerInfo *root, RelOptInfo *parent);
+extern void hints_for_planning(PlannerInfo *root, const Routed *routed);
+extern void hints_for_execution(PlannerInfo *root, RelOptInfo *rel);
+
+/* index_range.c */
+extern void index_ranges_add_paths(PlannerInfo *root, RelOptInfo *leaf);
+
+#pragma GCC visibility pop
+
+#endif

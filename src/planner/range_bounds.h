@@ -1,0 +1,16 @@
+/*
+ * range_bounds.h
+ *		The bounds of the index range that holds the keys with a given head.
+ */
+#ifndef PREFIXROUTE_RANGE_BOUNDS_H
+#define PREFIXROUTE_RANGE_BOUNDS_H
+
+#include "formula.h"
+
+#pragma GCC visibility push(hidden)
+
+extern Slice range_end(Slice head);
+
+#pragma GCC visibility pop
+
+#endif

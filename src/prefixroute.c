@@ -1,0 +1,86 @@
+/*
+ * prefixroute.c
+ *		Loads the library and connects it to the planner.
+ *
+ * No preloading is needed.  Core loads the library when it builds a routed
+ * table's partition key, which is just before it calls get_relation_info_hook
+ * for that table.  A hook that runs any earlier would miss a session's first query.
+ */
+#include "postgres.h"
+
+#include "catalog/pg_class.h"
+#include "optimizer/cost.h"
+#include "optimizer/paths.h"
+#include "optimizer/plancat.h"
+#include "utils/guc.h"
+
+#include "planner/planner.h"
+
+PG_MODULE_MAGIC;
+
+PGDLLEXPORT void _PG_init(void); /* NOLINT(bugprone-reserved-identifier) */
+
+static bool enable_planner = true;
+static get_relation_info_hook_type next_relation_info_hook;
+static set_rel_pathlist_hook_type next_pathlist_hook;
+
+/* Runs after core has read a table's catalog entries, before it prunes. */
+static void
+relation_built(PlannerInfo *root, RelOptInfo *rel)
+{
+	Routed routed;
+
+	if (rel->reloptkind == RELOPT_OTHER_MEMBER_REL && query_has_routed_table(root))
+		hints_strip(root, parent_rel(root, rel));
+
+	/* Whether a read can raise is part of its answer, so the setting has no say. */
+	if (rel->part_scheme == NULL || !scheme_make_calm(root, rel))
+		return;
+	if (!enable_planner || !routed_table(rel, &routed))
+		return;
+	if (enable_partition_pruning && OidIsValid(routed.hint_operator))
+		hints_for_planning(root, &routed);
+	partexprs_extend(root, &routed);
+}
+
+static void
+on_relation_info(PlannerInfo *root, Oid table, bool inherits, RelOptInfo *rel)
+{
+	if (next_relation_info_hook)
+		next_relation_info_hook(root, table, inherits, rel);
+	relation_built(root, rel);
+}
+
+/* Runs first in its chain, so that other extensions see and can overrule our paths. */
+static void
+on_pathlist(PlannerInfo *root, RelOptInfo *rel, Index relid, RangeTblEntry *entry)
+{
+	if (enable_planner && query_has_routed_table(root) && !IS_DUMMY_REL(rel))
+	{
+		if (entry->inh && enable_partition_pruning)
+			hints_for_execution(root, rel);
+		else if (!entry->inh && rel->indexlist != NIL && entry->tablesample == NULL &&
+				 entry->relkind == RELKIND_RELATION)
+			index_ranges_add_paths(root, rel);
+	}
+	if (next_pathlist_hook)
+		next_pathlist_hook(root, rel, relid, entry);
+}
+
+void
+_PG_init(void)
+{
+	DefineCustomBoolVariable(
+		"prefixroute.enable_planner",
+		"Enables pruning, index ranges and partitionwise plans by prefix.", NULL,
+		&enable_planner, true, PGC_USERSET, GUC_EXPLAIN, NULL, NULL, NULL);
+	MarkGUCPrefixReserved(EXTENSION_NAME);
+
+	rule_cache_init();
+	kin_init();
+
+	next_relation_info_hook = get_relation_info_hook;
+	get_relation_info_hook = on_relation_info;
+	next_pathlist_hook = set_rel_pathlist_hook;
+	set_rel_pathlist_hook = on_pathlist;
+}

@@ -1,0 +1,132 @@
+-- Creating a routed table's partitions.
+
+CREATE FUNCTION prefixroute._check_partition_count(partitions integer) RETURNS void
+    LANGUAGE plpgsql IMMUTABLE CALLED ON NULL INPUT PARALLEL SAFE
+    SET search_path = pg_catalog, pg_temp
+AS $$
+BEGIN
+    PERFORM prefixroute._require('partitions', partitions);
+    IF partitions NOT BETWEEN 1 AND 8192 THEN
+        RAISE EXCEPTION 'number of partitions is out of range: %', partitions
+            USING ERRCODE = 'invalid_parameter_value', HINT = 'Use 1 to 8192.';
+    END IF;
+END
+$$;
+
+-- The statements that create one partition, named TABLE_pMODULUS_REMAINDER.  The modulus
+-- is in the name so that a name never comes to stand for other rows.
+CREATE FUNCTION prefixroute._partition_ddl(tbl regclass, modulus integer, remainder integer)
+    RETURNS text
+    LANGUAGE plpgsql STABLE STRICT PARALLEL RESTRICTED
+    SET search_path = pg_catalog, pg_temp
+AS $$
+DECLARE
+    parent record;
+    suffix text := format('_p%s_%s', modulus, lpad(remainder::text, length((modulus - 1)::text), '0'));
+    stem text;
+    leaf text;
+BEGIN
+    SELECT c.relname, c.relnamespace, c.relowner, c.relpersistence INTO STRICT parent
+      FROM pg_class c WHERE c.oid = tbl;
+    FOR attempt IN 1..1000 LOOP
+        stem := parent.relname;
+        WHILE (stem || suffix)::name::text <> stem || suffix LOOP
+            stem := left(stem, -1);
+        END LOOP;
+        leaf := format('%s.%I', parent.relnamespace::regnamespace, stem || suffix);
+        EXIT WHEN to_regclass(leaf) IS NULL AND to_regtype(leaf) IS NULL;
+        suffix := format('_p%s_%s_%s', modulus, remainder, attempt + 1);
+    END LOOP;
+    RETURN format('CREATE %sTABLE %s PARTITION OF %s FOR VALUES WITH (MODULUS %s, REMAINDER %s);',
+                  CASE parent.relpersistence WHEN 't' THEN 'TEMPORARY '
+                                             WHEN 'u' THEN 'UNLOGGED ' END,
+                  leaf, tbl, modulus, remainder)
+           || CASE WHEN pg_get_userbyid(parent.relowner) = current_user THEN ''
+                   ELSE format(' ALTER TABLE %s OWNER TO %s;', leaf, parent.relowner::regrole) END;
+END
+$$;
+
+CREATE FUNCTION prefixroute.create_partitions(tbl regclass, partitions integer DEFAULT NULL,
+                                              colocate_with regclass DEFAULT NULL)
+    RETURNS integer
+    LANGUAGE plpgsql VOLATILE CALLED ON NULL INPUT PARALLEL UNSAFE
+    SET search_path = pg_catalog, pg_temp
+AS $$
+DECLARE
+    routing constant prefixroute._routed := prefixroute._routing(tbl);
+    bound record;
+    created integer := 0;
+BEGIN
+    IF NOT pg_has_role((SELECT c.relowner FROM pg_class c WHERE c.oid = tbl), 'USAGE') THEN
+        RAISE EXCEPTION 'must be owner of table %', tbl USING ERRCODE = 'insufficient_privilege';
+    END IF;
+    IF NOT (SELECT c.collisdeterministic FROM pg_collation c WHERE c.oid = routing.key_collation) THEN
+        RAISE EXCEPTION 'cannot route a key with nondeterministic collation %',
+                        routing.key_collation::regcollation
+            USING ERRCODE = 'feature_not_supported',
+                  DETAIL = 'Equal keys could go to different partitions.',
+                  HINT = 'Declare the key column with COLLATE "C".';
+    END IF;
+    IF colocate_with IS NULL THEN
+        partitions := coalesce(partitions, 16);
+        PERFORM prefixroute._check_partition_count(partitions);
+    ELSE
+        PERFORM prefixroute._check_can_copy_bounds(tbl, colocate_with, partitions);
+    END IF;
+
+    EXECUTE format('LOCK TABLE ONLY %s IN ACCESS EXCLUSIVE MODE', tbl);
+    IF EXISTS (SELECT FROM prefixroute._bounds(tbl)) THEN
+        RAISE EXCEPTION 'table % already has partitions', tbl
+            USING ERRCODE = 'object_not_in_prerequisite_state',
+                  HINT = 'prefixroute.advise() gives the SQL for any that are missing.';
+    END IF;
+
+    FOR bound IN
+        SELECT b.modulus, b.remainder FROM prefixroute._bounds(colocate_with) b
+        UNION ALL
+        SELECT partitions, r FROM generate_series(0, partitions - 1) r WHERE colocate_with IS NULL
+    LOOP
+        EXECUTE prefixroute._partition_ddl(tbl, bound.modulus, bound.remainder);
+        created := created + 1;
+    END LOOP;
+    RETURN created;
+END
+$$;
+COMMENT ON FUNCTION prefixroute.create_partitions IS
+    'creates all the partitions of a routed table, and returns their number';
+
+-- Raises unless tbl can take the bounds of model, and is then colocated with it.
+CREATE FUNCTION prefixroute._check_can_copy_bounds(tbl regclass, model regclass, partitions integer)
+    RETURNS void
+    LANGUAGE plpgsql STABLE CALLED ON NULL INPUT PARALLEL RESTRICTED
+    SET search_path = pg_catalog, pg_temp
+AS $$
+DECLARE
+    count constant integer := cardinality(prefixroute._layout(model));
+    problem text := prefixroute._rule_difference(tbl, model);
+BEGIN
+    problem := CASE
+        WHEN problem IS NOT NULL THEN problem
+        WHEN count = 0 THEN format('Table %s has no partitions.', model)
+        WHEN count <> partitions
+            THEN format('Table %s has %s partitions, not %s.', model, count, partitions)
+        WHEN EXISTS (SELECT FROM prefixroute._bounds(model) b WHERE b.server IS NOT NULL)
+            THEN format('Table %s has partitions on foreign servers.', model)
+    END;
+    IF problem IS NOT NULL THEN
+        RAISE EXCEPTION 'cannot colocate % with %', tbl, model
+            USING ERRCODE = 'invalid_parameter_value', DETAIL = problem,
+                  HINT = 'Colocated tables have the same rule, bounds and servers.';
+    END IF;
+END
+$$;
+
+-- A sentence that says how two tables' rules differ, or NULL.
+CREATE FUNCTION prefixroute._rule_difference(a regclass, b regclass) RETURNS text
+    LANGUAGE sql STABLE CALLED ON NULL INPUT PARALLEL RESTRICTED
+    RETURN (SELECT format('Table %s uses rule %s, but %s uses rule %s.',
+                          a, prefixroute._rule_name(x.rule_schema, x.rule_name),
+                          b, prefixroute._rule_name(y.rule_schema, y.rule_name))
+              FROM prefixroute._routing(a) x, prefixroute._routing(b) y
+             WHERE x.opclass <> y.opclass);
+
