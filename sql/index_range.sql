@@ -1,0 +1,63 @@
+-- Inside a partition, the key's own index finds a prefix's rows and no others.
+CREATE SCHEMA i;
+SET search_path = i, prefixroute;
+CREATE VIEW keys AS
+SELECT format('t%s:o:%s', t, i) AS key FROM generate_series(1, 2000) t, generate_series(1, 5) i
+UNION ALL VALUES ('é:1'), ('¿:1'), ('À:1');
+SELECT create_rule('pair', segments => '{1,2}'), create_rule('one', take => 'chars', chars => 1);
+CALL test.make('t', 'prefix', 1, 'TABLE keys');
+CALL test.make('loose', 'loose_prefix', 1, $$TABLE keys UNION ALL VALUES ('t1'), ('t10')$$, 'varchar(30) COLLATE "C"');
+CALL test.make('by_pair', 'pair', 1, $$TABLE keys UNION ALL VALUES ('t1:o'), ('t1:o0:1')$$);
+CALL test.make('by_one', 'one', 1, 'TABLE keys');
+
+SELECT q AS query, test.rows(s), test.fetched(s) FROM unnest(ARRAY[
+    $$t WHERE prefix(key) = 't1'$$, $$t WHERE split_part(key, ':', 1) = 't1'$$, $$t WHERE left(key, 3) = 't1:'$$,
+    $$t WHERE prefix(key) IN ('t1', 't2')$$, $$t WHERE prefix(key) = 't1' OR key = 't2:o:1' OR key LIKE 't3:%'$$,
+    $$t WHERE key LIKE concat('t1:', '%')$$, $$t WHERE key LIKE ANY ('{t1:%,t2:%}')$$,
+    $$t WHERE prefix(key) = (SELECT 't1')$$, $$t WHERE key LIKE (SELECT 't1:%')$$, $$t WHERE key ~ (SELECT '^t1:')$$,
+    $$t WHERE prefix(key) = 't1:o'$$, $$loose WHERE loose_prefix(key) = 't1'$$, $$by_pair WHERE pair(key) = 't1:o'$$,
+    $$by_one WHERE one(key) = '¿'$$, $$by_one WHERE one(key) = (SELECT 'é')$$]) q,
+    format('SELECT * FROM %s', q) s;
+
+SET plan_cache_mode = force_generic_plan;
+PREPARE by_prefix AS SELECT * FROM t WHERE prefix(key) = $1;
+PREPARE by_head AS SELECT * FROM t WHERE key ^@ $1;
+PREPARE by_pattern AS SELECT * FROM t WHERE key LIKE $1;
+PREPARE by_root AS SELECT * FROM loose WHERE loose_prefix(key) = $1;
+SELECT q, test.rows(q), test.fetched(q) FROM unnest(ARRAY[$$EXECUTE by_prefix('t1')$$, $$EXECUTE by_prefix(NULL)$$,
+    $$EXECUTE by_head('t1:')$$, $$EXECUTE by_head('¿')$$, $$EXECUTE by_head('')$$, $$EXECUTE by_pattern('t1:%')$$,
+    $$EXECUTE by_pattern('%:o:1')$$, $$EXECUTE by_root('t1')$$]) q;
+RESET plan_cache_mode;
+
+-- The range is an index condition only, and keeps the index's order.
+SELECT p->>'Node Type' AS node, p->>'Index Cond' AS index_cond, p->>'Filter' AS filter
+  FROM test.plan($$SELECT * FROM t WHERE prefix(key) = 't1' ORDER BY key DESC$$, 'COSTS OFF') p;
+
+-- A join's range is costed as a narrow one, so the planner takes it unforced.
+CREATE TABLE wanted AS SELECT 't' || i AS tenant FROM generate_series(1, 10) i;
+ANALYZE wanted;
+CLUSTER t_p1_0 USING t_p1_0_pkey;
+ANALYZE t;
+SELECT test.fetched('SELECT * FROM wanted JOIN t ON prefix(key) = tenant', 't_');
+
+-- Scans that may not use an index do not get one.
+SELECT count(*) FROM t TABLESAMPLE bernoulli (0) WHERE prefix(key) = 't1';
+CREATE ROLE regress_prefixroute_tenant;
+GRANT USAGE ON SCHEMA i TO regress_prefixroute_tenant;
+GRANT SELECT, UPDATE ON t, loose TO regress_prefixroute_tenant;
+ALTER TABLE t ENABLE ROW LEVEL SECURITY;
+ALTER TABLE loose ENABLE ROW LEVEL SECURITY;
+CREATE POLICY own ON t USING (prefix(key) = current_setting('app.tenant'));
+CREATE POLICY open ON loose USING (n = 0);
+SET ROLE regress_prefixroute_tenant;
+SET app.tenant = 't1';
+SELECT test.fetched('TABLE t') AS policy, test.fetched($$SELECT * FROM loose WHERE key LIKE 't1:%'$$) AS under_a_policy;
+BEGIN;
+DECLARE walk CURSOR FOR SELECT * FROM t ORDER BY key FOR UPDATE;
+FETCH walk;
+UPDATE t SET n = 1 WHERE CURRENT OF walk RETURNING *;
+ROLLBACK;
+RESET ROLE;
+
+CALL test.drop_schema('i');
+DROP ROLE regress_prefixroute_tenant;

@@ -1,0 +1,229 @@
+"""Random schemas' worth of tables, and random statements over them, for test_differential."""
+from dataclasses import dataclass, field
+
+import reference
+
+# Some contain another, differ only in case, or hold a wildcard.
+TENANTS = ["a", "A", "ab", "a_", "a%", "t1", "t10", "t2", "é", "éa", "zz", "", "x\\"]
+
+
+@dataclass
+class Family:
+    """Tables whose keys have one shape, so that joins among them find rows."""
+    shapes: list
+    rules: dict
+    terms: list = field(default_factory=list)
+
+
+FAMILIES = [
+    Family(["{t}:{o}:{i}", "{t}:{i}", "{t}:", "{t}", "{o}:{t}:{i}", "{o}:{t}"], {
+        "strict": {}, "loose": {"missing": "whole_key"}, "spread": {"span": 2},
+        "core": {"hash": "postgres", "missing": "whole_key"}, "second": {"segments": [2]},
+        "loose_second": {"segments": [2], "missing": "whole_key"},
+        "pair": {"segments": [1, 2]}, "apart": {"segments": [1, 3], "missing": "whole_key"},
+        "tail": {"take": "suffix", "missing": "whole_key"},
+    }, ["split_part({}, ':', 1)", "split_part({}, ':', 2)"]),
+    Family(["{t}::{i}", "{t}:::{i}", "{t}:{o}::{i}", "{t}"], {
+        "double": {"delimiter": "::", "missing": "whole_key"},
+        "two": {"take": "chars", "chars": 2},
+        "loose_two": {"take": "chars", "chars": 2, "missing": "whole_key", "span": 1},
+    }, ["split_part({}, '::', 1)", "left({}, 2)", "substr({}, 1, 3)"]),
+    Family(["{{{t}}}{i}", "{o}{{{t}}}", "{{{o}}}{{{t}}}", "{t}", "{{{t}"], {
+        "tag": {"take": "tag", "missing": "whole_key"}, "strict_tag": {"take": "tag"},
+    }),
+]
+
+
+def literal(value):
+    return "NULL" if value is None else "'" + value.replace("'", "''") + "'"
+
+
+def like_escape(text):
+    return "".join("\\" + c if c in "\\%_" else c for c in text)
+
+
+def random_key(rng, family):
+    return rng.choice(family.shapes).format(t=rng.choice(TENANTS), o=rng.choice(["o", "a", "t1"]),
+                                            i=rng.randint(1, 3))
+
+
+@dataclass
+class Table:
+    name: str
+    rule: str
+    options: dict
+
+
+class Statement:
+    """Builds one statement.  Its values become constants, parameters or run-time values."""
+
+    def __init__(self, rng, family, tables, collations):
+        self.rng = rng
+        self.family = family
+        self.tables = tables
+        self.collations = collations
+        self.parameters = []
+        self.aliases = 0
+        self.favourite = rng.choice(tables)
+        self.keys = [random_key(rng, family) for _ in range(2)]
+
+    def value(self, text):
+        kind = self.rng.random()
+        if kind < 0.02:
+            text = None
+        if kind < 0.45:
+            return literal(text) + "::text"
+        if kind < 0.75:
+            self.parameters.append(text)
+            return f"${len(self.parameters)}"
+        return self.rng.choice(["(SELECT {}::text)", "public.stable({})", "concat({}, '')"]
+                               ).format(literal(text))
+
+    def table(self):
+        """Returns an alias, and the table behind it; often the same one, so that joins align."""
+        same_rule = [t for t in self.tables if t.rule == self.favourite.rule]
+        self.aliases += 1
+        return f"r{self.aliases}", self.rng.choice(self.rng.choice([same_rule, self.tables]))
+
+    def column(self, alias):
+        return f"{alias}.{self.rng.choice(['key', 'key', 'key', 'fk'])}"
+
+    def prefix_term(self, alias, table):
+        """Only functions that accept every key, as an error would depend on the plan."""
+        column = self.column(alias)
+        if self.rng.random() < 0.6 or not self.family.terms:
+            return f"public.{table.rule}_calm({column})"
+        return self.rng.choice(self.family.terms).format(column)
+
+    def collate(self, deterministic=False):
+        choices = [c for c in self.collations if not (deterministic and "caseless" in c)]
+        return f" COLLATE {self.rng.choice(choices)}" if self.rng.random() < 0.15 else ""
+
+    def atom(self, alias, table):
+        rng = self.rng
+        key = rng.choice(self.keys + [random_key(rng, self.family)])
+        head = key[:rng.randint(0, len(key) + 2)]
+        other = random_key(rng, self.family)
+        prefix = reference.prefix_of(key, **{**table.options, "missing": "whole_key"})
+        column = self.column(alias)
+        term = self.prefix_term(alias, table)
+        after = head[:-1] + chr(ord(head[-1]) + rng.choice([1, 1, 2])) if head else "~"
+        regex = "".join(c if c.isalnum() else "\\" + c for c in head)
+        return rng.choice([
+            lambda: f"{column} = {self.value(key)}{self.collate()}",
+            lambda: f"{column} IN ({self.value(key)}, {self.value(other)})",
+            lambda: f"{term} = {self.value(prefix)}{self.collate()}",
+            lambda: f"{self.value(rng.choice(TENANTS))} = {term}",
+            lambda: f"{term} IN ({self.value(prefix)}, {self.value(rng.choice(TENANTS))})",
+            lambda: f"{term} = ANY (string_to_array({self.value(prefix + ',a,t1')}, ','))",
+            lambda: f"{column} LIKE {self.value(like_escape(head) + '%')}{self.collate(True)}",
+            lambda: f"{column} LIKE {self.value(head.replace(chr(92), ''))} || '%'",
+            lambda: f"{column} LIKE {self.value(like_escape(key))}",
+            lambda: f"{column} LIKE {self.value(head + '%')} ESCAPE 'a'",
+            lambda: f"{column} LIKE ANY (ARRAY[{self.value(like_escape(head) + '%')}, 'a:%'])",
+            lambda: f"{column} LIKE ANY (string_to_array({self.value(head + '%,t1:%')}, ','))",
+            lambda: f"{column} ILIKE {self.value(like_escape(head) + '%')}",
+            lambda: f"{column} ^@ {self.value(head)}",
+            lambda: f"{column} ~ {self.value('^' + regex + rng.choice(['', '$', '.?', '|1']))}",
+            lambda: f"left({column}, {rng.randint(-1, 4)}) = {self.value(head)}",
+            lambda: (f"{column} >= {self.value(head)}{self.collate()} AND {column} "
+                     f"{rng.choice(['<', '<='])} {self.value(after)}{self.collate()}"),
+            lambda: f"{column} ~>~ {self.value(head)} AND {column} ~<~ {self.value(after)}",
+            lambda: f"{column} BETWEEN {self.value(min(key, other))} AND {self.value(key + 'z')}",
+            lambda: f"{column} IS NULL",
+            lambda: f"{alias}.n < {rng.randint(0, 4)}",
+        ])()
+
+    def condition(self, scope, depth=0):
+        kind = self.rng.random()
+        if depth < 2 and kind < 0.3:
+            joiner = " OR " if kind < 0.2 else " AND "
+            return "(" + joiner.join(self.condition(scope, depth + 1) for _ in range(2)) + ")"
+        atom = self.atom(*self.rng.choice(scope))
+        return f"({atom}){self.rng.choice([''] * 15 + [' IS TRUE', ' IS NOT TRUE'])}"
+
+    def link(self, left, right, hashable=False):
+        rng = self.rng
+        (a, a_table), (b, b_table) = rng.sample([rng.choice(left), rng.choice(right)], 2)
+        links = [f"{self.prefix_term(a, a_table)} = {self.prefix_term(b, b_table)}"] * 3 + [
+            f"{a}.fk = {b}.key", f"{a}.key = {b}.key", f"{a}.fk = {b}.fk",
+            f"{self.column(a)} = {self.prefix_term(b, b_table)}"]
+        if hashable or rng.random() < 0.8:
+            link = rng.choice(links) + ("" if hashable else self.collate())
+        else:
+            link = rng.choice([f"{a}.key ^@ {b}.fk",
+                               f"{a}.key LIKE {self.prefix_term(b, b_table)} || ':%'"])
+        if rng.random() < 0.35:
+            link += " AND " + self.condition(left + right)
+        return link
+
+    def source(self, size):
+        """Returns a FROM item of so many tables, and what it makes visible."""
+        rng = self.rng
+        if size == 1:
+            alias, table = self.table()
+            kind = rng.random()
+            if kind < 0.75:
+                return f"{table.name} {alias}", [(alias, table)]
+            arms = []
+            for _ in range(1 if kind < 0.85 else rng.randint(2, 3)):
+                inner, other = self.table()
+                where = f" WHERE {self.condition([(inner, other)])}" if rng.random() < 0.4 else ""
+                fk = rng.choice(["fk", "fk", "key", "NULL", literal(self.keys[0])])
+                recollate = ' COLLATE "default"' if other.name.endswith("_en") else ""
+                arms.append(f"SELECT key::text{recollate} AS key, {fk}::text{recollate} AS fk, n "
+                            f"FROM {other.name} {inner}{where}")
+            return f"({' UNION ALL '.join(arms)}) {alias}", [(alias, table)]
+        split = rng.randint(1, size - 1)
+        left_sql, left = self.source(split)
+        kind = rng.choice(["INNER", "INNER", "LEFT", "LEFT", "RIGHT", "FULL", "LATERAL"])
+        if kind == "LATERAL":
+            inner = self.table()
+            fence = rng.choice(["", " OFFSET 0"])
+            return (f"({left_sql} {rng.choice(['', 'LEFT'])} JOIN LATERAL (SELECT * FROM "
+                    f"{inner[1].name} {inner[0]} WHERE {self.link(left, [inner])}{fence}) "
+                    f"{inner[0]} ON true)", left + [inner])
+        right_sql, right = self.source(size - split)
+        return (f"({left_sql} {kind} JOIN {right_sql} ON {self.link(left, right, kind == 'FULL')})",
+                left + right)
+
+    def where(self, scope):
+        rng = self.rng
+        parts = [self.condition(scope) for _ in range(rng.choice([0, 1, 1, 1, 2]))]
+        if rng.random() < 0.25:
+            sql, inner = self.source(rng.choice([1, 1, 2]))
+            parts.append(f"{rng.choice(['', 'NOT '])}EXISTS (SELECT FROM {sql} WHERE "
+                         f"{self.link(scope, inner)}{rng.choice(['', '', ' OFFSET 0'])})")
+        return " AND ".join(parts) or "true"
+
+    def select(self):
+        sql, scope = self.source(self.rng.choice([1, 1, 2, 2, 2, 3]))
+        where = self.where(scope)
+        columns = ", ".join(f"{alias}.key, {alias}.fk" for alias, _ in scope)
+        digest = f"count(*), sum(hashtext(ROW({columns})::text COLLATE \"C\"))"
+        if self.rng.random() < 0.7:
+            return f"SELECT {digest} FROM {sql} WHERE {where}"
+        alias, table = self.rng.choice(scope)
+        group = self.rng.choice([self.prefix_term(alias, table)] * 3 + [f"{alias}.fk"])
+        return f"SELECT {digest} FROM {sql} WHERE {where} GROUP BY {group}{self.collate()}"
+
+    def change(self):
+        """Returns a statement that changes a table, and that table."""
+        rng = self.rng
+        alias, table = target = self.table()
+        kind = rng.choice(["UPDATE", "DELETE", "MERGE"])
+        if kind == "MERGE":
+            other, _ = self.table()
+            return (f"MERGE INTO {table.name} {alias} USING (SELECT DISTINCT key FROM "
+                    f"{table.name} {other} WHERE {self.condition([(other, table)])}) s "
+                    f"ON {alias}.key = s.key AND {self.condition([target])} "
+                    f"WHEN MATCHED THEN UPDATE SET n = 9 "
+                    f"WHEN NOT MATCHED THEN INSERT (key, n) VALUES (s.key, 8)", table)
+        where, more = self.where([target]), ""
+        if rng.random() < 0.4:
+            sql, scope = self.source(1)
+            more = f" {'FROM' if kind == 'UPDATE' else 'USING'} {sql}"
+            where += " AND " + self.link([target], scope)
+        if kind == "UPDATE":
+            return f"UPDATE {table.name} {alias} SET n = 9{more} WHERE {where}", table
+        return f"DELETE FROM {table.name} {alias}{more} WHERE {where}", table

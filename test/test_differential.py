@@ -1,0 +1,140 @@
+"""Random statements give the same answers on routed tables as on plain copies of them.
+
+QUERIES and SEED in the environment set how many statements run, and which.
+"""
+import os
+import random
+from collections import Counter
+
+import psycopg2
+
+import reference
+from queries import FAMILIES, Statement, Table, literal, random_key
+from support import TestCase, create_rule
+
+QUERIES = int(os.environ.get("QUERIES", 3000))
+SEED = int(os.environ.get("SEED", 1))
+
+# Each setting, and how often it is on.
+SETTINGS = {"enable_partitionwise_join": 0.7, "enable_partitionwise_aggregate": 0.7,
+            "enable_hashjoin": 0.6, "enable_mergejoin": 0.6, "enable_nestloop": 0.8,
+            "enable_seqscan": 0.5, "enable_bitmapscan": 0.7, "enable_material": 0.6,
+            "prefixroute.enable_planner": 0.95}
+
+
+class Differential(TestCase):
+    def create_table(self, rng, family, rule, number, has_icu):
+        db, options = self.db, family.rules[rule]
+        english = has_icu and rng.random() < 0.2
+        name = f"{rule}_{number}{'_en' if english else ''}"
+        text = rng.choice(["text", "text", "varchar(30)"]) + (
+            " COLLATE public.english" if english else "")
+        key_nullable, fk_nullable = rng.random() < 0.25, rng.random() < 0.6
+        check = rng.choice(["valid", "valid", "not valid", "none"])
+        columns = (f"key {text} {'' if key_nullable else 'NOT NULL'}, "
+                   f"fk {text} {'' if fk_nullable else 'NOT NULL'}, n int")
+        db(f"CREATE TABLE plain.{name} ({columns})")
+
+        # Levels above or below the rule's, by another column or another rule.
+        by_rule = f"PARTITION BY HASH (key {rule}_ops)"
+        layout = "flat" if number == 0 else rng.choice(["flat", "under", "over", "two rules"])
+        if layout == "under":
+            db(f"CREATE TABLE routed.{name} ({columns}) PARTITION BY RANGE (n)")
+            for part, bound in enumerate(["FOR VALUES FROM (0) TO (2)", "DEFAULT"]):
+                db(f"CREATE TABLE routed.{name}_{part} PARTITION OF routed.{name} {bound} {by_rule}")
+                db(f"SELECT prefixroute.create_partitions('routed.{name}_{part}', {3 + part})")
+        else:
+            db(f"CREATE TABLE routed.{name} ({columns}) {by_rule}")
+            lower = {"flat": "", "over": "PARTITION BY RANGE (n)", "two rules":
+                     f"PARTITION BY HASH (key {rng.choice(list(family.rules))}_calm_ops)"}[layout]
+            for part, (modulus, remainder) in enumerate([(3, 0), (3, 1), (6, 2), (6, 5)]):
+                db(f"CREATE TABLE routed.{name}_{part} PARTITION OF routed.{name} FOR VALUES WITH "
+                   f"(MODULUS {modulus}, REMAINDER {remainder}) {lower if part == 0 else ''}")
+            if layout == "over":
+                db(f"CREATE TABLE routed.{name}_0a PARTITION OF routed.{name}_0 DEFAULT")
+            elif lower:
+                db(f"SELECT prefixroute.create_partitions('routed.{name}_0', 4)")
+
+        calm = {**options, "missing": "whole_key"}
+        keys = [random_key(rng, family) for _ in range(150)]
+        rows = []
+        for key in [k for k in keys if reference.prefix_of(k, **options) is not None][:50]:
+            kin = [k for k in keys if check != "valid"
+                   or reference.prefix_of(k, **calm) == reference.prefix_of(key, **calm)]
+            rows.append((None if key_nullable and rng.random() < 0.1 else key,
+                         None if fk_nullable and rng.random() < 0.2 else rng.choice(kin)))
+        values = ", ".join(f"({literal(k)}, {literal(fk)}, {rng.randint(0, 3)})" for k, fk in rows)
+        db(f"INSERT INTO plain.{name} VALUES {values}")
+        db(f"INSERT INTO routed.{name} TABLE plain.{name}")
+        if check != "none":
+            db(f"ALTER TABLE routed.{name} ADD CHECK ({rule}_calm(fk) = {rule}_calm(key)) "
+               + ("NOT VALID" if check == "not valid" else ""))
+        db(f"CREATE INDEX ON routed.{name} (key {rng.choice(['', 'text_pattern_ops'])})")
+        db(f"CREATE INDEX ON routed.{name} ({rng.choice(['fk', f'{rule}_calm(key)'])})")
+        return Table(name, rule, options)
+
+    def setUp(self):
+        rng = random.Random(SEED)
+        db = self.db = self.database("differential")
+        db("""CREATE SCHEMA routed; CREATE SCHEMA plain;
+              CREATE FUNCTION stable(t text) RETURNS text STABLE PARALLEL SAFE LANGUAGE plpgsql
+                  AS 'BEGIN RETURN t; END';
+              SET jit = off; SET parallel_setup_cost = 0; SET parallel_tuple_cost = 0;
+              SET min_parallel_table_scan_size = 0; SET min_parallel_index_scan_size = 0""")
+        has_icu = db.sqlstate("CREATE COLLATION english (provider = icu, locale = 'en')") is None
+        self.collations = ['"C"']
+        if has_icu:
+            db("""CREATE COLLATION caseless (provider = icu, locale = 'und-u-ks-level2',
+                                             deterministic = false)""")
+            self.collations += ["public.english", "public.caseless"]
+        self.tables = []
+        for family in FAMILIES:
+            for rule, options in family.rules.items():
+                create_rule(db, rule, **options)
+                create_rule(db, rule + "_calm", **{**options, "missing": "whole_key"})
+            self.tables.append([self.create_table(rng, family, rule, number, has_icu)
+                                for rule in family.rules for number in range(3)])
+        db("ANALYZE")
+
+    def answer(self, schema, settings, sql, parameters, changed):
+        db = self.db
+        types = f"({', '.join(['text'] * len(parameters))})" if parameters else ""
+        values = f"({', '.join(map(literal, parameters))})" if parameters else ""
+        try:
+            db(f"BEGIN; SET LOCAL search_path = {schema}; {settings}; PREPARE q{types} AS {sql}")
+            rows = db(f"EXECUTE q{values}")
+            return Counter(db(f"TABLE {changed.name}") if changed else rows)
+        except psycopg2.Error as error:
+            return error.pgcode, str(error)
+        finally:
+            db("ROLLBACK; DEALLOCATE ALL")
+
+    def test_same_answers(self):
+        outcomes = Counter()
+        for number in range(QUERIES):
+            rng = random.Random(f"{SEED}/{number}")
+            family = rng.choice([0, 0, 0, 1, 2])
+            statement = Statement(rng, FAMILIES[family], self.tables[family], self.collations)
+            sql, changed = statement.change() if rng.random() < 0.15 else (statement.select(), None)
+            settings = "; ".join(
+                [f"SET LOCAL {name} = {rng.random() < odds}" for name, odds in SETTINGS.items()] +
+                [f"SET LOCAL plan_cache_mode = force_{rng.choice(['generic', 'custom'])}_plan",
+                 f"SET LOCAL max_parallel_workers_per_gather = {2 * (rng.random() < 0.05)}"])
+
+            expected = self.answer("plain", "SET LOCAL max_parallel_workers_per_gather = 0",
+                                   sql, statement.parameters, changed)
+            if isinstance(expected, tuple):
+                outcomes[expected[0]] += 1
+                continue
+            found = self.answer("routed", settings, sql, statement.parameters, changed)
+
+            # Whether a bad pattern or a clash of collations is ever met depends on the plan,
+            # and only the routed tables have a CHECK for a write to break.
+            if isinstance(found, tuple) and (found[0] in ("22025", "42P22") or
+                                             "violates check constraint" in found[1]):
+                outcomes[found[0]] += 1
+                continue
+            self.assertEqual(found, expected, f"\nSEED={SEED}, statement {number}:\n{settings}\n"
+                                              f"{sql}\n{statement.parameters}")
+            outcomes["rows" if any(row[0] for row in expected) else "empty"] += 1
+        self.assertGreater(outcomes["rows"], QUERIES * 0.5, outcomes)
