@@ -38,6 +38,10 @@ for dir in --pkglibdir --sharedir; do
 	mkdir -p "$root$dir"
 	cp -Rsn "$dir/." "$root$dir"
 	chmod -R u+w "$root$dir"
+	# conda's builds do not look relative to themselves, but leave room after each path.
+	OLD=$dir NEW=$root$dir perl -0777 -pi -e \
+		'$room = length($ENV{NEW}) - length($ENV{OLD}); s/\0\K\Q$ENV{OLD}\E\0{$room}(?=\0)/$ENV{NEW}/g' \
+		"$root$bindir/postgres"
 done
 find "$root" -type l -name 'prefixroute*' -delete
 

@@ -308,9 +308,11 @@ execution_hint(const Target *target, const Match *match, int *arm_count)
 
 		if (arg == NULL && match->kind == MATCH_OR)
 			return NULL;
+		if (arg == NULL)
+			continue;
 		if (match->kind == MATCH_OR ? is_orclause(arg) : is_andclause(arg))
 			args = list_concat(args, ((BoolExpr *) arg)->args);
-		else if (arg)
+		else
 			args = lappend(args, arg);
 	}
 	if (match->kind == MATCH_OR)
