@@ -9,7 +9,8 @@ SOURCE_DIR := $(dir $(firstword $(MAKEFILE_LIST)))
 SOURCES = $(sort $(wildcard $(SOURCE_DIR)src/*.c $(SOURCE_DIR)src/*/*.c))
 OWN_HEADERS = $(wildcard $(SOURCE_DIR)src/*.h $(SOURCE_DIR)src/*/*.h)
 SQL_PARTS = $(patsubst %,$(SOURCE_DIR)src/sql/%.sql, \
-	header language planner catalog rules guard builtin locate partitions footer)
+	header language planner catalog rules guard builtin locate partitions \
+	colocation balance footer)
 
 PG_CPPFLAGS = -I$(SOURCE_DIR)src
 

@@ -9,6 +9,7 @@
 
 #include "access/htup_details.h"
 #include "access/relation.h"
+#include "catalog/partition.h"
 #include "catalog/pg_class.h"
 #include "foreign/foreign.h"
 #include "funcapi.h"
@@ -26,6 +27,7 @@
 
 PG_FUNCTION_INFO_V1(prefixroute_partition_of);
 PG_FUNCTION_INFO_V1(prefixroute_locate);
+PG_FUNCTION_INFO_V1(prefixroute_expected);
 PG_FUNCTION_INFO_V1(prefixroute_partitions_for);
 PG_FUNCTION_INFO_V1(prefixroute_bounds);
 PG_FUNCTION_INFO_V1(prefixroute_not_routed);
@@ -36,6 +38,15 @@ typedef struct Routing
 	const Rule *rule;
 	char *column;
 } Routing;
+
+/* How to follow a key. */
+typedef struct Walk
+{
+	text *key; /* or NULL */
+	Refusal refusal;
+	Oid trial_function; /* levels with this hash function use "trial" instead */
+	const Rule *trial;
+} Walk;
 
 typedef struct Location
 {
@@ -145,19 +156,24 @@ find_routing(Oid table)
 
 /* The index of the partition that takes a key, or -1. */
 static int
-bound_index(PartitionKey key, PartitionBoundInfo bounds, Datum value)
+bound_index(PartitionKey key, PartitionBoundInfo bounds, text *given)
 {
-	bool isnull = false;
+	Datum value = PointerGetDatum(given);
+	bool isnull = given == NULL;
 	bool equal = false;
 	int index = -1;
 	int offset;
 
 	if (key->strategy == PARTITION_STRATEGY_HASH)
-		return bounds
-			->indexes[compute_partition_hash_value(1, key->partsupfunc,
-												   key->partcollation, &value, &isnull) %
-					  bounds->nindexes];
-	if (key->strategy == PARTITION_STRATEGY_RANGE)
+	{
+		uint64 hash = compute_partition_hash_value(1, key->partsupfunc,
+												   key->partcollation, &value, &isnull);
+
+		return bounds->indexes[hash % bounds->nindexes];
+	}
+	if (isnull)
+		index = bounds->null_index;
+	else if (key->strategy == PARTITION_STRATEGY_RANGE)
 	{
 		offset = partition_range_datum_bsearch(key->partsupfunc, key->partcollation,
 											   bounds, 1, &value, &equal);
@@ -175,29 +191,40 @@ bound_index(PartitionKey key, PartitionBoundInfo bounds, Datum value)
 
 /* Moves the location from a table to the partition that takes the key. */
 static void
-descend(Relation table, text *key, Location *location)
+descend(Relation table, const Walk *walk, Location *location)
 {
-	const Rule *rule = location->rule ? NULL : table_rule(table);
+	PartitionKey key = RelationGetPartitionKey(table);
+	bool is_trial = key->partsupfunc[0].fn_oid == walk->trial_function;
+	const Rule *rule = is_trial ? walk->trial : table_rule(table);
 	PartitionDesc partitions = RelationGetPartitionDesc(table, true);
 	PartitionBoundInfo bounds = partitions->boundinfo;
+	bool accepted = true;
+	uint64 slot = 0;
 	int index = -1;
 
-	if (rule)
+	if (rule && walk->key)
 	{
-		location->rule = rule;
-		location->slot = route_slot(rule, text_slice(key), REFUSAL_RAISES);
+		slot = route_slot(rule, text_slice(walk->key), walk->refusal);
+		accepted =
+			walk->refusal == REFUSAL_RAISES || route_accepts(rule, text_slice(walk->key));
 	}
-	if (partitions->nparts > 0)
-		index = bound_index(RelationGetPartitionKey(table), bounds, PointerGetDatum(key));
+	if (accepted && partitions->nparts > 0)
+		index = rule ? bounds->indexes[slot % bounds->nindexes]
+					 : bound_index(key, bounds, walk->key);
 	location->partition = index >= 0 ? partitions->oids[index] : InvalidOid;
-	if (rule && partitions->nparts > 0)
+
+	if (rule == NULL || location->rule != NULL)
+		return;
+	location->rule = rule;
+	location->slot = slot;
+	if (partitions->nparts > 0)
 		location->modulus =
 			index >= 0 ? DatumGetInt32(bounds->datums[index][0]) : bounds->nindexes;
 }
 
 /* Follows a key down the tree, for as long as the key alone decides. */
 static Location
-locate_key(Oid top, text *key)
+locate_key(Oid top, const Walk *walk)
 {
 	Routing routing = find_routing(top);
 	Location location = {.partition = top};
@@ -208,7 +235,7 @@ locate_key(Oid top, text *key)
 		bool decided = is_keyed_by(table, routing.column);
 
 		if (decided)
-			descend(table, key, &location);
+			descend(table, walk, &location);
 		else if (location.rule == NULL)
 			ereport(ERROR, errcode(ERRCODE_WRONG_OBJECT_TYPE),
 					errmsg("the key alone does not choose a partition of \"%s\"",
@@ -219,10 +246,10 @@ locate_key(Oid top, text *key)
 		if (!decided)
 			break;
 	}
-	if (location.rule == NULL)
+	if (location.rule == NULL && walk->key)
 	{
 		location.rule = routing.rule;
-		location.slot = route_slot(routing.rule, text_slice(key), REFUSAL_RAISES);
+		location.slot = route_slot(routing.rule, text_slice(walk->key), walk->refusal);
 	}
 	return location;
 }
@@ -231,7 +258,8 @@ locate_key(Oid top, text *key)
 Datum
 prefixroute_partition_of(PG_FUNCTION_ARGS)
 {
-	Location location = locate_key(PG_GETARG_OID(0), PG_GETARG_TEXT_PP(1));
+	Location location =
+		locate_key(PG_GETARG_OID(0), &(Walk){.key = PG_GETARG_TEXT_PP(1)});
 
 	if (!OidIsValid(location.partition))
 		PG_RETURN_NULL();
@@ -254,7 +282,7 @@ Datum
 prefixroute_locate(PG_FUNCTION_ARGS)
 {
 	text *key = PG_GETARG_TEXT_PP(1);
-	Location location = locate_key(PG_GETARG_OID(0), key);
+	Location location = locate_key(PG_GETARG_OID(0), &(Walk){.key = key});
 	Datum values[6] = {0};
 	bool nulls[6] = {false, false, location.modulus == 0, location.modulus == 0,
 					 !OidIsValid(location.partition)};
@@ -274,20 +302,76 @@ prefixroute_locate(PG_FUNCTION_ARGS)
 	PG_RETURN_DATUM(HeapTupleGetDatum(heap_form_tuple(columns, values, nulls)));
 }
 
+typedef struct ExpectedCache
+{
+	bool has_trial;
+	Rule trial;
+	Oid leaf; /* the last one that was found to lie under "ancestor" */
+	Oid ancestor;
+} ExpectedCache;
+
+/*
+ * _expected(tbl, leaf, key, hash_function, body) returns regclass
+ *
+ * Says where a row of "leaf" belongs: that very leaf if the key allows it, and
+ * NULL if nothing takes the key.  A body, the same for all calls of one query,
+ * stands in for the rule of the hash function.
+ */
+Datum
+prefixroute_expected(PG_FUNCTION_ARGS)
+{
+	ExpectedCache *cache = fcinfo->flinfo->fn_extra;
+	Walk walk = {.key = PG_ARGISNULL(2) ? NULL : PG_GETARG_TEXT_PP(2),
+				 .refusal = REFUSAL_IGNORED};
+	Oid leaf = PG_GETARG_OID(1);
+	Oid found;
+
+	if (PG_ARGISNULL(0) || PG_ARGISNULL(1))
+		PG_RETURN_NULL();
+	if (cache == NULL)
+	{
+		MemoryContext caller = MemoryContextSwitchTo(fcinfo->flinfo->fn_mcxt);
+
+		cache = palloc0(sizeof(ExpectedCache));
+		cache->has_trial = !PG_ARGISNULL(3) && !PG_ARGISNULL(4);
+		if (cache->has_trial)
+			rule_parse(text_to_cstring(PG_GETARG_TEXT_PP(4)), &cache->trial);
+		fcinfo->flinfo->fn_extra = cache;
+		MemoryContextSwitchTo(caller);
+	}
+	if (cache->has_trial)
+	{
+		walk.trial_function = PG_GETARG_OID(3);
+		walk.trial = &cache->trial;
+	}
+
+	found = locate_key(PG_GETARG_OID(0), &walk).partition;
+	if (!OidIsValid(found))
+		PG_RETURN_NULL();
+	if (found == leaf || (cache->leaf == leaf && cache->ancestor == found))
+		PG_RETURN_OID(leaf);
+	if (get_rel_relkind(found) != RELKIND_PARTITIONED_TABLE ||
+		!list_member_oid(get_partition_ancestors(leaf), found))
+		PG_RETURN_OID(found);
+	cache->leaf = leaf;
+	cache->ancestor = found;
+	PG_RETURN_OID(leaf);
+}
+
 /* The table's own partitions that can hold a prefix of the tree's first rule. */
 static List *
-children_for_prefix(Relation table, const Routing *routing, Slice prefix)
+children_for_prefix(Relation table, const Routing *routing, text *prefix)
 {
 	const Rule *rule = table_rule(table);
 	PartitionDesc partitions;
 	List *children = NIL;
 	Lanes lanes;
 
-	if (rule == NULL || !is_keyed_by(table, routing->column) ||
+	if (prefix == NULL || rule == NULL || !is_keyed_by(table, routing->column) ||
 		!formula_same_prefixes(rule, routing->rule))
 		return children_of(table);
 
-	lanes = route_lanes(rule, prefix, REFUSAL_IGNORED);
+	lanes = route_lanes(rule, text_slice(prefix), REFUSAL_IGNORED);
 	partitions = RelationGetPartitionDesc(table, true);
 	for (int lane = 0; lane <= lanes.span && partitions->nparts > 0; lane++)
 	{
@@ -301,7 +385,7 @@ children_for_prefix(Relation table, const Routing *routing, Slice prefix)
 }
 
 static void
-return_leaves(Oid oid, const Routing *routing, Slice prefix, ReturnSetInfo *result)
+return_leaves(Oid oid, const Routing *routing, text *prefix, ReturnSetInfo *result)
 {
 	Relation table = open_partitioned(oid);
 	ListCell *cell;
@@ -319,14 +403,15 @@ return_leaves(Oid oid, const Routing *routing, Slice prefix, ReturnSetInfo *resu
 	relation_close(table, NoLock);
 }
 
-/* partitions_for(tbl regclass, prefix text) returns setof regclass */
+/* partitions_for(tbl regclass, prefix text), or _leaves(tbl), returns setof regclass */
 Datum
 prefixroute_partitions_for(PG_FUNCTION_ARGS)
 {
 	Routing routing = find_routing(PG_GETARG_OID(0));
 
 	InitMaterializedSRF(fcinfo, MAT_SRF_USE_EXPECTED_DESC);
-	return_leaves(PG_GETARG_OID(0), &routing, text_slice(PG_GETARG_TEXT_PP(1)),
+	return_leaves(PG_GETARG_OID(0), &routing,
+				  PG_NARGS() > 1 ? PG_GETARG_TEXT_PP(1) : NULL,
 				  (ReturnSetInfo *) fcinfo->resultinfo);
 	PG_RETURN_VOID();
 }

@@ -187,6 +187,15 @@ route_prefix(const Rule *rule, Slice key, Refusal refusal)
 	return find_prefix(rule, key, scratch_for(rule, key), refusal);
 }
 
+bool
+route_accepts(const Rule *rule, Slice key)
+{
+	Slice prefix;
+
+	return rule->whole_key ||
+		   formula_prefix(rule, key, false, scratch_for(rule, key), &prefix);
+}
+
 /* Finds the prefix, if all keys that start with "head" share one. */
 bool
 route_head_prefix(const Rule *rule, Slice head, Slice *prefix)

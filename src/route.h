@@ -36,6 +36,7 @@ extern text *slice_text(Slice slice);
 extern Datum slot_numeric(uint64 slot);
 
 extern Slice route_prefix(const Rule *rule, Slice key, Refusal refusal);
+extern bool route_accepts(const Rule *rule, Slice key);
 extern bool route_head_prefix(const Rule *rule, Slice head, Slice *prefix);
 extern Lanes route_lanes(const Rule *rule, Slice prefix, Refusal refusal);
 extern uint64 route_slot(const Rule *rule, Slice key, Refusal refusal);

@@ -11,7 +11,6 @@
 #include "nodes/nodeFuncs.h"
 #include "optimizer/appendinfo.h"
 
-#include "match.h"
 #include "planner.h"
 
 /* Returns NULL at the top. */

@@ -22,7 +22,6 @@
 #include "partitioning/partbounds.h"
 
 #include "hint.h"
-#include "match.h"
 #include "planner.h"
 
 /* The executor evaluates every arm of a hint, so a longer one is not made. */
@@ -100,13 +99,10 @@ static List *
 match_key(PlannerInfo *root, const Routed *routed, List *clauses, Relids own_relids)
 {
 	Subject subject = {root, &routed->probe->rule, routed->key, NIL, NIL, own_relids};
-	ListCell *cell;
 
 	if (clauses == NIL)
 		return NIL;
-	foreach(cell, kin_columns(root, routed))
-		subject.kin = lappend(subject.kin, ((KinColumn *) lfirst(cell))->column);
-	subject_widen(&subject, clauses);
+	kin_widen(&subject, clauses);
 	return match_clauses(&subject, clauses);
 }
 

@@ -26,7 +26,6 @@
 #include "utils/lsyscache.h"
 #include "utils/plancache.h"
 
-#include "match.h"
 #include "planner.h"
 #include "range_bounds.h"
 

@@ -17,9 +17,9 @@
 #include "optimizer/optimizer.h"
 #include "utils/hsearch.h"
 #include "utils/inval.h"
+#include "utils/partcache.h"
 #include "utils/rel.h"
 
-#include "match.h"
 #include "planner.h"
 
 /* Further columns only go without the optimisation. */
@@ -61,9 +61,8 @@ kin_init(void)
 
 /* The column that one conjunct of a CHECK ties to the key, or NULL. */
 static Var *
-tied_column(const Routed *routed, Node *clause)
+tied_column(const Rule *rule, AttrNumber key, Node *clause)
 {
-	const Rule *rule = &routed->probe->rule;
 	Var *columns[2];
 	Node *left;
 	Node *right;
@@ -76,8 +75,7 @@ tied_column(const Routed *routed, Node *clause)
 	{
 		Var *other = columns[1 - side];
 
-		if (columns[side]->varattno == routed->key->varattno &&
-			other->varattno != routed->key->varattno &&
+		if (columns[side]->varattno == key && other->varattno != key &&
 			is_bytewise_equality(other->varcollid))
 			return other;
 	}
@@ -85,17 +83,17 @@ tied_column(const Routed *routed, Node *clause)
 }
 
 static KinEntry
-read_checks(Relation table, const Routed *routed)
+read_checks(Relation table, const Rule *rule, AttrNumber key)
 {
-	TupleDesc columns = RelationGetDescr(table);
+	TupleConstr *constraints = RelationGetDescr(table)->constr;
 	KinEntry entry = {.table = RelationGetRelid(table)};
 	List *clauses = NIL;
 	ListCell *cell;
 
 	/* Copied first: the catalog look-ups below can rebuild the descriptor. */
-	for (int i = 0; i < columns->constr->num_check; i++)
+	for (int i = 0; i < constraints->num_check; i++)
 	{
-		ConstrCheck *check = &columns->constr->check[i];
+		ConstrCheck *check = &constraints->check[i];
 
 		if (check->ccvalid && !check->ccnoinherit && check_is_enforced(check))
 			clauses = lappend(clauses, stringToNode(check->ccbin));
@@ -104,7 +102,7 @@ read_checks(Relation table, const Routed *routed)
 		(Expr *) eval_const_expressions(NULL, (Node *) make_ands_explicit(clauses)));
 	foreach(cell, clauses)
 	{
-		Var *column = tied_column(routed, lfirst(cell));
+		Var *column = tied_column(rule, key, lfirst(cell));
 
 		if (column && entry.count < MAX_KIN_COLUMNS)
 			entry.columns[entry.count++] = column->varattno;
@@ -112,40 +110,102 @@ read_checks(Relation table, const Routed *routed)
 	return entry;
 }
 
-/* Returns a list of KinColumn. */
-List *
-kin_columns(PlannerInfo *root, const Routed *routed)
+static KinColumn *
+make_kin_column(Relation table, Index varno, AttrNumber attnum)
 {
-	Oid oid = planner_rt_fetch(routed->rel->relid, root)->relid;
-	Relation table = table_open(oid, NoLock);
-	TupleConstr *constraints = RelationGetDescr(table)->constr;
+	TupleDesc columns = RelationGetDescr(table);
+	Form_pg_attribute attribute = TupleDescAttr(columns, attnum - 1);
+	KinColumn *kin = palloc(sizeof(KinColumn));
+
+	kin->column = makeVar((int) varno, attnum, attribute->atttypid, attribute->atttypmod,
+						  attribute->attcollation, 0);
+	kin->nullable = !column_is_not_null(columns, attnum);
+	return kin;
+}
+
+static List *
+table_kin(Relation table, Index varno, const Rule *rule)
+{
+	Oid oid = RelationGetRelid(table);
+	PartitionKey partition_key = RelationGetPartitionKey(table);
+	RuleFunction *own = rule_of_support_function(&partition_key->partsupfunc[0]);
+	AttrNumber key = partition_key->partattrs[0];
+	KinEntry *cached;
+	KinEntry entry;
 	List *kin = NIL;
 
-	if (constraints && constraints->num_check > 0 &&
-		column_is_not_null(RelationGetDescr(table), routed->key->varattno))
-	{
-		KinEntry *cached = hash_search(cache, &oid, HASH_FIND, NULL);
-		KinEntry entry = cached ? *cached : read_checks(table, routed);
+	if (own == NULL || !formula_same_prefixes(&own->rule, rule) ||
+		partition_key->partnatts != 1 || key == InvalidAttrNumber ||
+		!column_is_not_null(RelationGetDescr(table), key))
+		return NIL;
 
-		/*
-		 * Dropping a CHECK needs a lock that ours excludes, so an invalidation
-		 * missed while reading can only have validated one more.
-		 */
-		if (cached == NULL)
-			*(KinEntry *) hash_search(cache, &oid, HASH_ENTER, NULL) = entry;
-		for (int i = 0; i < entry.count; i++)
-		{
-			TupleDesc columns = RelationGetDescr(table);
-			Form_pg_attribute attribute = TupleDescAttr(columns, entry.columns[i] - 1);
-			KinColumn *column = palloc(sizeof(KinColumn));
+	/*
+	 * Dropping a CHECK needs a lock that ours excludes, so an invalidation
+	 * missed while reading can only have validated one more.
+	 */
+	cached = hash_search(cache, &oid, HASH_FIND, NULL);
+	entry = cached ? *cached : read_checks(table, rule, key);
+	if (cached == NULL)
+		*(KinEntry *) hash_search(cache, &oid, HASH_ENTER, NULL) = entry;
 
-			column->column =
-				makeVar((int) routed->rel->relid, attribute->attnum, attribute->atttypid,
-						attribute->atttypmod, attribute->attcollation, 0);
-			column->nullable = !column_is_not_null(columns, attribute->attnum);
-			kin = lappend(kin, column);
-		}
-	}
+	for (int i = 0; i < entry.count; i++)
+		kin = lappend(kin, make_kin_column(table, varno, entry.columns[i]));
+	return kin ? lcons(make_kin_column(table, varno, key), kin) : NIL;
+}
+
+/*
+ * Returns KinColumns for the columns of one relation that share a prefix under
+ * the rule, with its key first; or NIL if no column is tied to the key.
+ */
+List *
+kin_columns(PlannerInfo *root, Index varno, const Rule *rule)
+{
+	RangeTblEntry *entry = planner_rt_fetch(varno, root);
+	Relation table;
+	List *kin = NIL;
+
+	if (entry->rtekind != RTE_RELATION || entry->relkind != RELKIND_PARTITIONED_TABLE)
+		return NIL;
+	table = table_open(entry->relid, NoLock);
+	if (RelationGetDescr(table)->constr && RelationGetDescr(table)->constr->num_check > 0)
+		kin = table_kin(table, varno, rule);
 	table_close(table, NoLock);
 	return kin;
+}
+
+/* Adds to the subject the columns that CHECKs tie to one of its own. */
+static void
+add_kin_of(Subject *subject, Var *known)
+{
+	List *kin = kin_columns(subject->root, known->varno, subject->rule);
+	bool related = false;
+	ListCell *cell;
+
+	foreach(cell, kin)
+		related |= is_column((Node *) ((KinColumn *) lfirst(cell))->column, known);
+	foreach(cell, related ? kin : NIL)
+	{
+		Var *column = ((KinColumn *) lfirst(cell))->column;
+
+		if (!has_subject_prefix(subject, (Node *) column))
+			subject->kin = lappend(subject->kin, column);
+	}
+}
+
+/* Follows equalities and CHECKs in turn, as from a line to its order to its customer. */
+void
+kin_widen(Subject *subject, List *clauses)
+{
+	int visited = 0;
+
+	add_kin_of(subject, subject->key);
+	subject_widen(subject, clauses);
+	while (visited < list_length(subject->kin))
+	{
+		int known = list_length(subject->kin);
+
+		add_kin_of(subject, list_nth(subject->kin, visited++));
+		if (list_length(subject->kin) > known)
+			subject_widen(subject, clauses);
+	}
 }

@@ -31,7 +31,8 @@ typedef struct Bound
 
 static Match *match_clause(const Subject *subject, Node *clause);
 
-static bool
+/* Is it the key, or a column known to have the same prefix? */
+bool
 has_subject_prefix(const Subject *subject, Node *node)
 {
 	ListCell *cell;

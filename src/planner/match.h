@@ -58,6 +58,7 @@ extern Extraction term_extraction(const Rule *rule, Node *node, Var **column);
 extern Var *term_head_of(Node *node);
 
 /* match.c */
+extern bool has_subject_prefix(const Subject *subject, Node *node);
 extern void subject_widen(Subject *subject, List *clauses);
 extern List *match_clauses(const Subject *subject, List *clauses);
 extern bool match_is_constant(const Match *match);

@@ -14,7 +14,6 @@
 #include "nodes/nodeFuncs.h"
 #include "optimizer/cost.h"
 
-#include "match.h"
 #include "planner.h"
 
 /*
@@ -119,7 +118,7 @@ partexprs_extend(PlannerInfo *root, const Routed *routed)
 	/* Pruning looks only at the first expression, which stays the key. */
 	rel->partexprs[0] =
 		list_concat(rel->partexprs[0], mentions_of(root, routed, routed->key));
-	foreach(cell, kin_columns(root, routed))
+	for_each_from(cell, kin_columns(root, rel->relid, rule), 1)
 	{
 		KinColumn *kin = lfirst(cell);
 

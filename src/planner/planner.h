@@ -11,7 +11,7 @@
 #include "nodes/pathnodes.h"
 #include "parser/parsetree.h"
 
-#include "compat.h"
+#include "match.h"
 #include "rule.h"
 
 #pragma GCC visibility push(hidden)
@@ -64,7 +64,8 @@ typedef struct KinColumn
 } KinColumn;
 
 extern void kin_init(void);
-extern List *kin_columns(PlannerInfo *root, const Routed *routed);
+extern List *kin_columns(PlannerInfo *root, Index varno, const Rule *rule);
+extern void kin_widen(Subject *subject, List *clauses);
 
 /* partexprs.c */
 extern void partexprs_extend(PlannerInfo *root, const Routed *routed);

@@ -89,6 +89,21 @@ BEGIN
 END
 $$;
 
+CREATE FUNCTION prefixroute._check_range(argument text, value numeric, low numeric, high numeric)
+    RETURNS void
+    LANGUAGE plpgsql IMMUTABLE CALLED ON NULL INPUT PARALLEL SAFE
+    SET search_path = pg_catalog, pg_temp
+AS $$
+BEGIN
+    PERFORM prefixroute._require(argument, value);
+    IF value NOT BETWEEN low AND high OR value <> trunc(value) THEN
+        RAISE EXCEPTION 'argument "%" is out of range: %', argument, value
+            USING ERRCODE = 'invalid_parameter_value',
+                  HINT = format('Use a whole number from %s to %s.', low, high);
+    END IF;
+END
+$$;
+
 -- Describes a routed table, and raises for any other.
 CREATE FUNCTION prefixroute._routing(tbl regclass) RETURNS prefixroute._routed
     LANGUAGE plpgsql STABLE CALLED ON NULL INPUT PARALLEL RESTRICTED

@@ -1,17 +1,12 @@
 -- Creating a routed table's partitions.
 
+CREATE FUNCTION prefixroute._max_partitions() RETURNS integer
+    LANGUAGE sql IMMUTABLE PARALLEL SAFE
+    RETURN 8192;
+
 CREATE FUNCTION prefixroute._check_partition_count(partitions integer) RETURNS void
-    LANGUAGE plpgsql IMMUTABLE CALLED ON NULL INPUT PARALLEL SAFE
-    SET search_path = pg_catalog, pg_temp
-AS $$
-BEGIN
-    PERFORM prefixroute._require('partitions', partitions);
-    IF partitions NOT BETWEEN 1 AND 8192 THEN
-        RAISE EXCEPTION 'number of partitions is out of range: %', partitions
-            USING ERRCODE = 'invalid_parameter_value', HINT = 'Use 1 to 8192.';
-    END IF;
-END
-$$;
+    LANGUAGE sql IMMUTABLE CALLED ON NULL INPUT PARALLEL SAFE
+    RETURN prefixroute._check_range('partitions', partitions, 1, prefixroute._max_partitions());
 
 -- The statements that create one partition, named TABLE_pMODULUS_REMAINDER.  The modulus
 -- is in the name so that a name never comes to stand for other rows.
