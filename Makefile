@@ -8,9 +8,10 @@ DATA_built = prefixroute--1.0.sql
 SOURCE_DIR := $(dir $(firstword $(MAKEFILE_LIST)))
 SOURCES = $(sort $(wildcard $(SOURCE_DIR)src/*.c $(SOURCE_DIR)src/*/*.c))
 OWN_HEADERS = $(wildcard $(SOURCE_DIR)src/*.h $(SOURCE_DIR)src/*/*.h)
-SQL_PARTS = $(patsubst %,$(SOURCE_DIR)src/sql/%.sql, \
+SQL_PARTS = $(wildcard $(patsubst %,$(SOURCE_DIR)src/sql/%.sql, \
 	header language planner catalog rules guard builtin locate partitions \
-	colocation balance footer)
+	colocation balance move overrides table_ddl rebuild resize convert rebalance advise \
+	range feed feed_read feed_trim remote shard reference map footer))
 
 PG_CPPFLAGS = -I$(SOURCE_DIR)src
 
@@ -18,6 +19,8 @@ PG_CPPFLAGS = -I$(SOURCE_DIR)src
 ALL_TESTS = $(sort $(basename $(notdir $(wildcard $(SOURCE_DIR)sql/*.sql))))
 REGRESS = setup $(filter-out setup $(if $(filter yes,$(with_icu)),,collation),$(ALL_TESTS))
 REGRESS_OPTS = --encoding=UTF8 --no-locale
+ISOLATION = $(sort $(basename $(notdir $(wildcard $(SOURCE_DIR)test/specs/*.spec))))
+ISOLATION_OPTS = --inputdir=$(SOURCE_DIR)test --load-extension=prefixroute
 
 PG_CONFIG ?= pg_config
 

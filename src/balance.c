@@ -8,6 +8,7 @@
 #include "rule.h"
 
 PG_FUNCTION_INFO_V1(prefixroute_remainder);
+PG_FUNCTION_INFO_V1(prefixroute_base);
 PG_FUNCTION_INFO_V1(prefixroute_sorts_bytewise);
 
 /*
@@ -29,6 +30,16 @@ prefixroute_remainder(PG_FUNCTION_ARGS)
 		rule.span = span;
 	PG_RETURN_INT32(route_slot(&rule, text_slice(PG_GETARG_TEXT_PP(1)), REFUSAL_RAISES) %
 					modulus);
+}
+
+/* _base(hash_function, prefix) returns numeric: the prefix's first slot */
+Datum
+prefixroute_base(PG_FUNCTION_ARGS)
+{
+	const Rule *rule = &rule_function(PG_GETARG_OID(0), false)->rule;
+
+	PG_RETURN_DATUM(slot_numeric(
+		route_lanes(rule, text_slice(PG_GETARG_TEXT_PP(1)), REFUSAL_RAISES).base));
 }
 
 /* _sorts_bytewise(collation oid) returns boolean */

@@ -20,6 +20,12 @@
 #include "varatt.h"
 
 #define parse_qualified_name(string) stringToQualifiedNameList(string, NULL)
+#define table_ownercheck(table, role) object_ownercheck(RelationRelationId, table, role)
+#define map_columns(from, to)                                                            \
+	build_attrmap_by_name(RelationGetDescr(from), RelationGetDescr(to), false)
+#define root_to_leaf_map(leaf, estate) ExecGetRootToChildMap(leaf, estate)
+#define insert_index_tuples(leaf, row, estate)                                           \
+	ExecInsertIndexTuples(leaf, row, estate, false, false, NULL, NIL, false)
 #define jointree_relids(node) get_relids_in_jointree(node, true, false)
 #define function_aclcheck(function, role, mode)                                          \
 	object_aclcheck(ProcedureRelationId, function, role, mode)
@@ -35,6 +41,12 @@
 					  (source)->outer_relids)
 #else
 #define parse_qualified_name(string) stringToQualifiedNameList(string)
+#define table_ownercheck(table, role) pg_class_ownercheck(table, role)
+#define map_columns(from, to)                                                            \
+	build_attrmap_by_name(RelationGetDescr(from), RelationGetDescr(to))
+#define root_to_leaf_map(leaf, estate) ((leaf)->ri_RootToPartitionMap)
+#define insert_index_tuples(leaf, row, estate)                                           \
+	ExecInsertIndexTuples(leaf, row, estate, false, false, NULL, NIL)
 #define jointree_relids(node) get_relids_in_jointree(node, false)
 #define function_aclcheck(function, role, mode) pg_proc_aclcheck(function, role, mode)
 #define make_clause_info(root, clause, security_level)                                   \
@@ -46,7 +58,14 @@
 					  (source)->nullable_relids)
 #endif
 
+#if PG_VERSION_NUM >= 170000
+#define lock_is_held(tag, mode) LockHeldByMe(tag, mode, false)
+#else
+#define lock_is_held(tag, mode) LockHeldByMe(tag, mode)
+#endif
+
 #if PG_VERSION_NUM >= 180000
+#define set_enforced(constraint) ((constraint)->is_enforced = true)
 #define collation_sorts_bytewise(oid) (pg_newlocale_from_collation(oid)->collate_is_c)
 #define check_is_enforced(check) ((check)->ccenforced)
 #define column_is_not_null(columns, attnum)                                              \
@@ -54,6 +73,7 @@
 #else
 #define collation_sorts_bytewise(oid) lc_collate_is_c(oid)
 #define check_is_enforced(check) true
+#define set_enforced(constraint) ((void) 0)
 #define column_is_not_null(columns, attnum)                                              \
 	(TupleDescAttr(columns, (attnum) -1)->attnotnull)
 #endif

@@ -48,8 +48,11 @@ typedef struct Rule
 	HashKind hash;
 	bool whole_key; /* missing => 'whole_key' */
 	int span;
+	int max_span; /* the greatest of the rule's and the overrides' */
 	int chars;
 	uint64_t segments; /* bit n - 1 stands for segment n */
+
+	struct Overrides *overrides; /* NULL if there are none */
 
 	/* Length of the character at a position; NULL in a one-byte encoding. */
 	int (*char_len)(const unsigned char *position);

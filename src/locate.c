@@ -56,7 +56,7 @@ typedef struct Location
 	Oid partition; /* invalid if none takes the key */
 } Location;
 
-static void
+static _Noreturn void
 not_routed(Oid table)
 {
 	char *name = get_rel_name(table);
@@ -108,7 +108,7 @@ is_keyed_by(Relation table, const char *column)
 {
 	char *own = key_column(table);
 
-	return own && strcmp(own, column) == 0;
+	return own && column && strcmp(own, column) == 0;
 }
 
 static List *

@@ -1,6 +1,6 @@
 /*
  * prefixroute.c
- *		Loads the library and connects it to the planner.
+ *		Loads the library and connects it to the planner and the executor.
  *
  * No preloading is needed.  Core loads the library when it builds a routed
  * table's partition key, which is just before it calls get_relation_info_hook
@@ -9,11 +9,13 @@
 #include "postgres.h"
 
 #include "catalog/pg_class.h"
+#include "executor/executor.h"
 #include "optimizer/cost.h"
 #include "optimizer/paths.h"
 #include "optimizer/plancat.h"
 #include "utils/guc.h"
 
+#include "move/move.h"
 #include "planner/planner.h"
 
 PG_MODULE_MAGIC;
@@ -23,6 +25,7 @@ PGDLLEXPORT void _PG_init(void); /* NOLINT(bugprone-reserved-identifier) */
 static bool enable_planner = true;
 static get_relation_info_hook_type next_relation_info_hook;
 static set_rel_pathlist_hook_type next_pathlist_hook;
+static ExecutorStart_hook_type next_executor_start_hook;
 
 /* Runs after core has read a table's catalog entries, before it prunes. */
 static void
@@ -67,6 +70,17 @@ on_pathlist(PlannerInfo *root, RelOptInfo *rel, Index relid, RangeTblEntry *entr
 		next_pathlist_hook(root, rel, relid, entry);
 }
 
+static void
+on_executor_start(QueryDesc *query, int flags)
+{
+	if (!(flags & EXEC_FLAG_EXPLAIN_ONLY))
+		check_snapshot_sees_moves(query);
+	if (next_executor_start_hook)
+		next_executor_start_hook(query, flags);
+	else
+		standard_ExecutorStart(query, flags);
+}
+
 void
 _PG_init(void)
 {
@@ -83,4 +97,6 @@ _PG_init(void)
 	get_relation_info_hook = on_relation_info;
 	next_pathlist_hook = set_rel_pathlist_hook;
 	set_rel_pathlist_hook = on_pathlist;
+	next_executor_start_hook = ExecutorStart_hook;
+	ExecutorStart_hook = on_executor_start;
 }

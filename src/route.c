@@ -18,7 +18,7 @@
 #include "utils/builtins.h"
 #include "utils/memutils.h"
 
-#include "route.h"
+#include "override.h"
 
 #define SHOWN_KEY_CHARS 64
 #define STACK_SCRATCH_BYTES 512
@@ -149,7 +149,7 @@ find_lanes(const Rule *rule, Slice prefix, Refusal refusal)
 		lanes.base = hash_bytes_extended((const unsigned char *) prefix.data,
 										 (int) prefix.len, HASH_PARTITION_SEED) +
 					 CORE_HASH_OFFSET;
-	return lanes;
+	return rule->overrides ? overrides_apply(rule->overrides, prefix, lanes) : lanes;
 }
 
 static inline uint64

@@ -10,6 +10,7 @@
 #define PREFIXROUTE_RULE_H
 
 #include "fmgr.h"
+#include "storage/itemptr.h"
 
 #include "formula.h"
 
@@ -28,7 +29,9 @@ typedef enum RuleRole
 typedef struct RuleFunction
 {
 	Oid oid;
-	uint64 generation; /* stale unless equal to function_generation */
+	uint64 generation;	/* stale unless equal to function_generation */
+	TransactionId xmin; /* with tid, the version of the pg_proc row that was read */
+	ItemPointerData tid;
 	RuleRole role;
 	Oid checked_collation; /* the last one found to be deterministic */
 	FmgrInfo probe;		   /* for ROLE_HASH; fn_oid is invalid if there is none */

@@ -17,7 +17,7 @@
 #include "utils/memutils.h"
 #include "utils/syscache.h"
 
-#include "compat.h"
+#include "override.h"
 #include "rule.h"
 
 #define HASH_SUFFIX "_hash"
@@ -101,9 +101,12 @@ find_probe(HeapTuple hash_tuple, FmgrInfo *probe)
 	ReleaseSysCache(tuple);
 }
 
-/* Returns false if the function is not written in our language. */
+/*
+ * Returns false if the function is not written in our language.  A body with
+ * many overrides is slow to parse, so one that is unchanged is taken from "old".
+ */
 static bool
-read_function(Oid function, RuleFunction *result)
+read_function(Oid function, const RuleFunction *old, RuleFunction *result)
 {
 	HeapTuple tuple;
 	bool is_rule;
@@ -119,7 +122,13 @@ read_function(Oid function, RuleFunction *result)
 	if (is_rule)
 	{
 		result->role = role_of((Form_pg_proc) GETSTRUCT(tuple));
-		rule_parse(body_of(tuple), &result->rule);
+		result->xmin = HeapTupleHeaderGetRawXmin(tuple->t_data);
+		result->tid = tuple->t_self;
+		if (old && old->xmin == result->xmin &&
+			ItemPointerEquals(unconstify(ItemPointerData *, &old->tid), &result->tid))
+			result->rule = old->rule;
+		else
+			rule_parse(body_of(tuple), &result->rule);
 		if (result->role == ROLE_HASH)
 			find_probe(tuple, &result->probe);
 	}
@@ -133,18 +142,27 @@ rule_function(Oid function, bool missing_ok)
 {
 	RuleFunction *entry = hash_search(cache, &function, HASH_FIND, NULL);
 	RuleFunction fresh;
+	Overrides *replaced;
+	Overrides *parsed;
 
 	if (entry && entry->generation == function_generation)
 		return entry;
-	if (!read_function(function, &fresh))
+	if (!read_function(function, entry, &fresh))
 	{
 		if (missing_ok)
 			return NULL;
 		ereport(ERROR, errcode(ERRCODE_WRONG_OBJECT_TYPE),
 				errmsg("function %s is not part of a rule", format_procedure(function)));
 	}
+	replaced = entry ? entry->rule.overrides : NULL;
+	parsed = fresh.rule.overrides;
+	if (parsed && parsed != replaced)
+		fresh.rule.overrides = memcpy(
+			MemoryContextAlloc(CacheMemoryContext, parsed->size), parsed, parsed->size);
 	entry = hash_search(cache, &function, HASH_ENTER, NULL);
 	*entry = fresh;
+	if (replaced && replaced != parsed)
+		pfree(replaced);
 	return entry;
 }
 
@@ -154,5 +172,5 @@ rule_function_validate(Oid function)
 {
 	RuleFunction unused;
 
-	(void) read_function(function, &unused);
+	(void) read_function(function, NULL, &unused);
 }

@@ -12,21 +12,19 @@
 #include "utils/builtins.h"
 #include "utils/jsonb.h"
 
-#include "compat.h"
+#include "override.h"
 #include "rule.h"
 
 static const char *const option_names[] = {
-	"version", "take", "delimiter", "segments", "chars", "missing", "span", "hash", NULL};
+	"version", "take", "delimiter", "segments",	 "chars",
+	"missing", "span", "hash",		"overrides", NULL};
 
 /* The words of each option, in the order of its enum, with the default first. */
 static const char *const take_words[] = {"segments", "suffix", "tag", "chars", NULL};
 static const char *const missing_words[] = {"error", "whole_key", NULL};
 static const char *const hash_words[] = {"xxh3", "postgres", NULL};
 
-static void bad_option(const char *name, const JsonbValue *value,
-					   const char *hint) pg_attribute_cold;
-
-static void
+static _Noreturn void
 bad_option(const char *name, const JsonbValue *value, const char *hint)
 {
 	Jsonb *json = JsonbValueToJsonb(unconstify(JsonbValue *, value));
@@ -81,19 +79,29 @@ read_word(Jsonb *body, const char *name, const char *const *words)
 	return 0;
 }
 
+/* Returns false for anything but a whole number from 0 to 2^64 - 1. */
+static bool
+unsigned_of(const JsonbValue *value, uint64 *number)
+{
+	char *digits;
+	char *end;
+
+	if (value->type != jbvNumeric)
+		return false;
+	digits = DatumGetCString(
+		DirectFunctionCall1(numeric_out, NumericGetDatum(value->val.numeric)));
+	errno = 0;
+	*number = strtou64(digits, &end, 10);
+	return digits[0] != '-' && *end == '\0' && errno == 0;
+}
+
 /* Returns -1 for anything but a whole number from 0 to PG_INT32_MAX. */
 static int
 number_of(const JsonbValue *value)
 {
-	char *end;
-	long number;
+	uint64 number;
 
-	if (value->type != jbvNumeric)
-		return -1;
-	number = strtol(DatumGetCString(DirectFunctionCall1(
-						numeric_out, NumericGetDatum(value->val.numeric))),
-					&end, 10);
-	return *end == '\0' && number >= 0 && number <= PG_INT32_MAX ? (int) number : -1;
+	return unsigned_of(value, &number) && number <= PG_INT32_MAX ? (int) number : -1;
 }
 
 static int
@@ -117,7 +125,7 @@ read_segments(const JsonbValue *value)
 	{
 		int segment = number_of(getIthJsonbValueFromContainer(value->val.binary.data, i));
 
-		valid = segment > previous && segment <= MAX_SEGMENT;
+		valid = segment >= 1 && segment > previous && segment <= MAX_SEGMENT;
 		if (valid)
 			segments |= UINT64CONST(1) << (segment - 1);
 		previous = segment;
@@ -195,6 +203,66 @@ check_option_names(Jsonb *body)
 	}
 }
 
+/* Reads {"pin": slot, "span": n}, where either may be left out. */
+static Lanes
+read_override(const JsonbValue *value, Lanes lanes)
+{
+	JsonbContainer *object = value->type == jbvBinary ? value->val.binary.data : NULL;
+	JsonbValue *pin = NULL;
+	JsonbValue *span = NULL;
+
+	if (object && JsonContainerIsObject(object))
+	{
+		pin = getKeyJsonValueFromContainer(object, "pin", strlen("pin"), NULL);
+		span = getKeyJsonValueFromContainer(object, "span", strlen("span"), NULL);
+	}
+	if (!(pin || span) || JsonContainerSize(object) != (pin != NULL) + (span != NULL))
+		bad_option("overrides", value, "Give each prefix a \"pin\", a \"span\" or both.");
+	if (pin && !unsigned_of(pin, &lanes.base))
+		bad_option("pin", pin, "Use a whole number from 0 to 2^64 - 1.");
+	if (span)
+		lanes.span = read_number("span", span, 0, MAX_SPAN);
+	return lanes;
+}
+
+/* Needs the other options, to hash the prefixes. */
+static void
+read_overrides(const JsonbValue *value, Rule *rule)
+{
+	JsonbContainer *object = value->type == jbvBinary ? value->val.binary.data : NULL;
+	JsonbIterator *iterator;
+	JsonbIteratorToken token;
+	JsonbValue item;
+	Overrides *table;
+	Slice prefix = {0};
+
+	if (object == NULL || !JsonContainerIsObject(object))
+		bad_option("overrides", value, "Use an object whose keys are prefixes.");
+	if (JsonContainerSize(object) > MAX_OVERRIDES)
+		ereport(
+			ERROR, errcode(ERRCODE_PROGRAM_LIMIT_EXCEEDED),
+			errmsg("a rule can have at most %d overrides", MAX_OVERRIDES),
+			errhint("Remove some with prefixroute.unpin() or prefixroute.set_span()."));
+
+	table = overrides_create((int) JsonContainerSize(object), value->val.binary.len);
+	iterator = JsonbIteratorInit(object);
+	while ((token = JsonbIteratorNext(&iterator, &item, true)) != WJB_DONE)
+	{
+		if (token == WJB_KEY)
+			prefix = (Slice){item.val.string.val, item.val.string.len};
+		else if (token == WJB_VALUE)
+		{
+			Lanes natural = route_lanes(rule, prefix, REFUSAL_IGNORED);
+			Lanes lanes = read_override(&item, natural);
+
+			overrides_add(table, prefix, natural.base, lanes);
+			rule->max_span = Max(rule->max_span, lanes.span);
+		}
+	}
+	rule->overrides = table;
+}
+
+/* The rule's overrides are allocated in the current memory context. */
 void
 rule_parse(const char *source, Rule *rule)
 {
@@ -235,4 +303,9 @@ rule_parse(const char *source, Rule *rule)
 		ereport(ERROR, errcode(ERRCODE_INVALID_PARAMETER_VALUE),
 				errmsg("take => 'chars' needs the rule option \"chars\""),
 				errhint("Say how many characters route, as in chars => 3."));
+
+	rule->max_span = rule->span;
+	value = find_option(body, "overrides");
+	if (value)
+		read_overrides(value, rule);
 }

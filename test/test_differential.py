@@ -41,7 +41,8 @@ class Differential(TestCase):
         if layout == "under":
             db(f"CREATE TABLE routed.{name} ({columns}) PARTITION BY RANGE (n)")
             for part, bound in enumerate(["FOR VALUES FROM (0) TO (2)", "DEFAULT"]):
-                db(f"CREATE TABLE routed.{name}_{part} PARTITION OF routed.{name} {bound} {by_rule}")
+                db(f"CREATE TABLE routed.{name}_{part} PARTITION OF routed.{name} {bound} "
+                   + by_rule)
                 db(f"SELECT prefixroute.create_partitions('routed.{name}_{part}', {3 + part})")
         else:
             db(f"CREATE TABLE routed.{name} ({columns}) {by_rule}")

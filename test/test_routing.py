@@ -94,7 +94,8 @@ class Routing(TestCase):
         self.assertEqual(db.value("""
             SELECT count(*) FROM unnest(%s::text[]) t
              WHERE satisfies_hash_partition('t'::regclass, 1009,
-                                            (prefixroute.slot_of('core', t || ':x') %% 1009)::int, t)
+                                            (prefixroute.slot_of('core', t || ':x') %% 1009)::int,
+                                            t)
             """, tenants), len(tenants))
 
     def test_awkward_prefixes_spread_evenly(self):

@@ -160,5 +160,5 @@ form_max_slots(const Rule *rule, const FormSpec *spec)
 {
 	if (spec->is_array || (spec->form != FORM_KEY && spec->form != FORM_PREFIX))
 		return -1;
-	return spec->form == FORM_KEY && !spec->of_kin ? 1 : rule->span + 1;
+	return spec->form == FORM_KEY && !spec->of_kin ? 1 : rule->max_span + 1;
 }

@@ -111,7 +111,7 @@ partexprs_extend(PlannerInfo *root, const Routed *routed)
 	ListCell *cell;
 
 	if (!(enable_partitionwise_join || enable_partitionwise_aggregate) ||
-		rule->span > 0 || rule->take == TAKE_SUFFIX ||
+		rule->max_span > 0 || rule->take == TAKE_SUFFIX ||
 		count_full_joins(root) > MAX_FULL_JOINS)
 		return;
 

@@ -104,6 +104,45 @@ BEGIN
 END
 $$;
 
+CREATE FUNCTION prefixroute._require_owner(tbl regclass) RETURNS void
+    LANGUAGE plpgsql STABLE CALLED ON NULL INPUT PARALLEL SAFE
+    SET search_path = pg_catalog, pg_temp
+AS $$
+BEGIN
+    PERFORM prefixroute._require('tbl', tbl);
+    IF NOT pg_has_role((SELECT c.relowner FROM pg_class c WHERE c.oid = tbl), 'USAGE') THEN
+        RAISE EXCEPTION 'must be owner of table %', tbl USING ERRCODE = 'insufficient_privilege';
+    END IF;
+END
+$$;
+
+-- Describes a column that can hold keys, and raises for any other.
+CREATE FUNCTION prefixroute._key_column(tbl regclass, key_column name) RETURNS pg_attribute
+    LANGUAGE plpgsql STABLE CALLED ON NULL INPUT PARALLEL SAFE
+    SET search_path = pg_catalog, pg_temp
+AS $$
+DECLARE
+    key pg_attribute;
+    base regtype;
+BEGIN
+    PERFORM prefixroute._require('column', key_column);
+    SELECT a.* INTO key FROM pg_attribute a WHERE a.attrelid = tbl AND a.attname = key_column AND a.attnum > 0;
+    IF NOT FOUND THEN
+        RAISE EXCEPTION 'column "%" of table % does not exist', key_column, tbl
+            USING ERRCODE = 'undefined_column', HINT = 'Give the name as stored, with no quotes around it.';
+    END IF;
+    base := key.atttypid;
+    WHILE (SELECT t.typtype FROM pg_type t WHERE t.oid = base) = 'd' LOOP
+        base := (SELECT t.typbasetype FROM pg_type t WHERE t.oid = base);
+    END LOOP;
+    IF base NOT IN ('text'::regtype, 'varchar'::regtype) THEN
+        RAISE EXCEPTION 'column "%" has type %, which is not a string', key_column, key.atttypid::regtype
+            USING ERRCODE = 'datatype_mismatch', HINT = 'A key is text, varchar or a domain over them.';
+    END IF;
+    RETURN key;
+END
+$$;
+
 -- Describes a routed table, and raises for any other.
 CREATE FUNCTION prefixroute._routing(tbl regclass) RETURNS prefixroute._routed
     LANGUAGE plpgsql STABLE CALLED ON NULL INPUT PARALLEL RESTRICTED

@@ -30,9 +30,7 @@ DECLARE
     parent_key constant name := (prefixroute._routing(parent)).key_column;
     action constant text := upper(replace(on_delete, '_', ' ') COLLATE "C");
     difference constant text := prefixroute._colocation_difference(child, parent);
-    fk_type regtype;
 BEGIN
-    PERFORM prefixroute._require('fk_column', fk_column);
     IF action IS NULL
        OR action NOT IN ('NO ACTION', 'RESTRICT', 'CASCADE', 'SET NULL', 'SET DEFAULT') THEN
         RAISE EXCEPTION 'invalid value for on_delete: %', quote_nullable(on_delete)
@@ -45,17 +43,8 @@ BEGIN
                   HINT = 'Create the child''s partitions with colocate_with, or use a plain foreign key.';
     END IF;
 
-    SELECT a.atttypid INTO fk_type FROM pg_attribute a
-     WHERE a.attrelid = child AND a.attname = fk_column AND a.attnum > 0;
-    IF NOT FOUND THEN
-        RAISE EXCEPTION 'column "%" of table % does not exist', fk_column, child
-            USING ERRCODE = 'undefined_column',
-                  HINT = 'Give the name as stored, with no quotes around it.';
-    ELSIF (SELECT t.typcategory FROM pg_type t WHERE t.oid = fk_type) <> 'S' THEN
-        RAISE EXCEPTION 'column "%" has type %, which is not a string', fk_column, fk_type
-            USING ERRCODE = 'datatype_mismatch',
-                  HINT = 'The column must hold the parent''s key.';
-    ELSIF NOT (SELECT a.attnotnull FROM pg_attribute a
+    PERFORM prefixroute._key_column(child, fk_column);
+    IF NOT (SELECT a.attnotnull FROM pg_attribute a
                 WHERE a.attrelid = child AND a.attnum = routing.key_attnum) THEN
         RAISE EXCEPTION 'key column "%" of table % allows NULL', routing.key_column, child
             USING ERRCODE = 'object_not_in_prerequisite_state',

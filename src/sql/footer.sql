@@ -1,5 +1,5 @@
 -- Granted explicitly, because default privileges may have been tightened.  Every function
--- but the guard runs as its caller, and checks what it needs.
+-- but the event triggers runs as its caller, and checks what it needs.
 GRANT USAGE ON SCHEMA prefixroute TO PUBLIC;
 DO $$
 DECLARE
@@ -20,4 +20,4 @@ BEGIN
     END LOOP;
 END
 $$;
-REVOKE EXECUTE ON FUNCTION prefixroute._guard_rules() FROM PUBLIC;
+REVOKE EXECUTE ON FUNCTION prefixroute._guard_rules(), prefixroute._hold_rules() FROM PUBLIC;

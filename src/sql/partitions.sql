@@ -8,38 +8,55 @@ CREATE FUNCTION prefixroute._check_partition_count(partitions integer) RETURNS v
     LANGUAGE sql IMMUTABLE CALLED ON NULL INPUT PARALLEL SAFE
     RETURN prefixroute._check_range('partitions', partitions, 1, prefixroute._max_partitions());
 
--- The statements that create one partition, named TABLE_pMODULUS_REMAINDER.  The modulus
--- is in the name so that a name never comes to stand for other rows.
-CREATE FUNCTION prefixroute._partition_ddl(tbl regclass, modulus integer, remainder integer)
-    RETURNS text
+-- A name for a new relation: the stem and the suffix, numbered if that is taken.  A stem
+-- that must be cut ends in a hash of itself, so that two long ones stay apart.
+CREATE FUNCTION prefixroute._free_name(schema regnamespace, stem text, suffix text) RETURNS text
     LANGUAGE plpgsql STABLE STRICT PARALLEL RESTRICTED
     SET search_path = pg_catalog, pg_temp
 AS $$
 DECLARE
-    parent record;
-    suffix text := format('_p%s_%s', modulus, lpad(remainder::text, length((modulus - 1)::text), '0'));
-    stem text;
-    leaf text;
+    attempt integer := 1;
+    ending text := suffix;
+    name text;
 BEGIN
-    SELECT c.relname, c.relnamespace, c.relowner, c.relpersistence INTO STRICT parent
-      FROM pg_class c WHERE c.oid = tbl;
-    FOR attempt IN 1..1000 LOOP
-        stem := parent.relname;
-        WHILE (stem || suffix)::name::text <> stem || suffix LOOP
-            stem := left(stem, -1);
+    LOOP
+        name := stem || ending;
+        FOR cut IN 1..length(stem) LOOP
+            EXIT WHEN name::name::text = name;
+            name := format('%s_%s%s', left(stem, -cut), to_hex(hashtext(stem COLLATE "C") & 65535), ending);
         END LOOP;
-        leaf := format('%s.%I', parent.relnamespace::regnamespace, stem || suffix);
-        EXIT WHEN to_regclass(leaf) IS NULL AND to_regtype(leaf) IS NULL;
-        suffix := format('_p%s_%s_%s', modulus, remainder, attempt + 1);
+        EXIT WHEN NOT EXISTS (SELECT FROM pg_class c WHERE c.relnamespace = schema AND c.relname = name::name)
+              AND NOT EXISTS (SELECT FROM pg_type t WHERE t.typnamespace = schema AND t.typname = name::name)
+              AND NOT EXISTS (SELECT FROM pg_statistic_ext s WHERE s.stxnamespace = schema AND s.stxname = name::name);
+        attempt := attempt + 1;
+        ending := format('%s_%s', suffix, attempt);
     END LOOP;
-    RETURN format('CREATE %sTABLE %s PARTITION OF %s FOR VALUES WITH (MODULUS %s, REMAINDER %s);',
-                  CASE parent.relpersistence WHEN 't' THEN 'TEMPORARY '
-                                             WHEN 'u' THEN 'UNLOGGED ' END,
-                  leaf, tbl, modulus, remainder)
-           || CASE WHEN pg_get_userbyid(parent.relowner) = current_user THEN ''
-                   ELSE format(' ALTER TABLE %s OWNER TO %s;', leaf, parent.relowner::regrole) END;
+    RETURN name;
 END
 $$;
+
+-- TABLE_pMODULUS_REMAINDER.  With the modulus in it, a leaf's name does not pass to one of
+-- its successors, which a concurrent pg_dump would take for it and find empty.
+CREATE FUNCTION prefixroute._leaf_name(tbl regclass, schema regnamespace, modulus integer, remainder integer)
+    RETURNS text
+    LANGUAGE sql STABLE STRICT PARALLEL RESTRICTED
+    RETURN prefixroute._free_name(
+        schema, (SELECT c.relname FROM pg_class c WHERE c.oid = tbl),
+        format('_p%s_%s', modulus, lpad(remainder::text, length((modulus - 1)::text), '0')));
+
+-- The statements that create one partition, with its table's schema, persistence and owner.
+CREATE FUNCTION prefixroute._partition_ddl(tbl regclass, modulus integer, remainder integer)
+    RETURNS text
+    LANGUAGE sql STABLE STRICT PARALLEL RESTRICTED
+    RETURN (
+        SELECT format('CREATE %sTABLE %s PARTITION OF %s FOR VALUES WITH (MODULUS %s, REMAINDER %s);',
+                      CASE c.relpersistence WHEN 't' THEN 'TEMPORARY ' WHEN 'u' THEN 'UNLOGGED ' END,
+                      leaf, tbl, modulus, remainder)
+               || CASE WHEN pg_get_userbyid(c.relowner) = current_user THEN ''
+                       ELSE format(' ALTER TABLE %s OWNER TO %s;', leaf, c.relowner::regrole) END
+          FROM pg_class c, format('%s.%I', c.relnamespace::regnamespace,
+                                  prefixroute._leaf_name(tbl, c.relnamespace, modulus, remainder)) leaf
+         WHERE c.oid = tbl);
 
 CREATE FUNCTION prefixroute.create_partitions(tbl regclass, partitions integer DEFAULT NULL,
                                               colocate_with regclass DEFAULT NULL)
@@ -52,9 +69,7 @@ DECLARE
     bound record;
     created integer := 0;
 BEGIN
-    IF NOT pg_has_role((SELECT c.relowner FROM pg_class c WHERE c.oid = tbl), 'USAGE') THEN
-        RAISE EXCEPTION 'must be owner of table %', tbl USING ERRCODE = 'insufficient_privilege';
-    END IF;
+    PERFORM prefixroute._require_owner(tbl);
     IF NOT (SELECT c.collisdeterministic FROM pg_collation c WHERE c.oid = routing.key_collation) THEN
         RAISE EXCEPTION 'cannot route a key with nondeterministic collation %',
                         routing.key_collation::regcollation

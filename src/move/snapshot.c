@@ -1,0 +1,123 @@
+/*
+ * snapshot.c
+ *		Stops a snapshot that is older than a move from reading the moved table.
+ *
+ * Catalogs are read as of now, so such a reader would prune by the new rule, or
+ * scan new leaves, and silently find nothing.  Every move therefore rewrites the
+ * table's row in pg_partitioned_table, which nothing else does to a hash table.
+ * A query whose snapshot does not see that version gets a serialization
+ * failure.  The mark needs no shared memory, and reaches standbys.
+ */
+#include "postgres.h"
+
+#include "access/genam.h"
+#include "access/htup_details.h"
+#include "access/parallel.h"
+#include "access/table.h"
+#include "catalog/indexing.h"
+#include "catalog/pg_inherits.h"
+#include "catalog/pg_partitioned_table.h"
+#include "utils/fmgroids.h"
+#include "utils/inval.h"
+#include "utils/lsyscache.h"
+#include "utils/rel.h"
+#include "utils/snapmgr.h"
+#include "utils/syscache.h"
+
+#include "move.h"
+
+PG_FUNCTION_INFO_V1(prefixroute_mark_moved);
+
+/* _mark_moved(tbl regclass) also discards every session's plans for the table. */
+Datum
+prefixroute_mark_moved(PG_FUNCTION_ARGS)
+{
+	Relation table = open_owned_table(PG_GETARG_OID(0), AccessExclusiveLock);
+	Relation catalog = table_open(PartitionedRelationId, RowExclusiveLock);
+	HeapTuple tuple = SearchSysCacheCopy1(PARTRELID, PG_GETARG_DATUM(0));
+	ListCell *cell;
+
+	if (!HeapTupleIsValid(tuple))
+		ereport(ERROR, errcode(ERRCODE_WRONG_OBJECT_TYPE),
+				errmsg("\"%s\" is not partitioned", RelationGetRelationName(table)));
+	CatalogTupleUpdate(catalog, &tuple->t_self, tuple);
+	foreach(cell, find_all_inheritors(RelationGetRelid(table), NoLock, NULL))
+		CacheInvalidateRelcacheByRelid(lfirst_oid(cell));
+	table_close(catalog, RowExclusiveLock);
+	table_close(table, NoLock);
+	PG_RETURN_VOID();
+}
+
+static bool
+sees_version(Snapshot snapshot, Oid table, ItemPointer version)
+{
+	Relation catalog = table_open(PartitionedRelationId, AccessShareLock);
+	ScanKeyData key;
+	SysScanDesc scan;
+	HeapTuple tuple;
+	bool sees;
+
+	ScanKeyInit(&key, Anum_pg_partitioned_table_partrelid, BTEqualStrategyNumber, F_OIDEQ,
+				ObjectIdGetDatum(table));
+	scan = systable_beginscan(catalog, PartitionedRelidIndexId, true, snapshot, 1, &key);
+	tuple = systable_getnext(scan);
+	sees = HeapTupleIsValid(tuple) && ItemPointerEquals(&tuple->t_self, version);
+	systable_endscan(scan);
+	table_close(catalog, AccessShareLock);
+	return sees;
+}
+
+/* Finds the version of the table's row if a move made it, and it may be too new. */
+static bool
+recent_move(Snapshot snapshot, Oid table, ItemPointer version)
+{
+	HeapTuple tuple = SearchSysCache1(PARTRELID, ObjectIdGetDatum(table));
+	bool recent;
+
+	if (!HeapTupleIsValid(tuple))
+		return false;
+	recent =
+		(tuple->t_data->t_infomask & HEAP_UPDATED) &&
+		((Form_pg_partitioned_table) GETSTRUCT(tuple))->partstrat ==
+			PARTITION_STRATEGY_HASH &&
+		!TransactionIdPrecedes(HeapTupleHeaderGetXmin(tuple->t_data), snapshot->xmin);
+	*version = tuple->t_self;
+	ReleaseSysCache(tuple);
+	return recent;
+}
+
+static bool
+misses_move(Snapshot snapshot, Oid table)
+{
+	ItemPointerData version;
+
+	if (!recent_move(snapshot, table, &version) ||
+		sees_version(snapshot, table, &version))
+		return false;
+
+	/* VACUUM FULL of the catalog could have moved the row between those two steps. */
+	return recent_move(snapshot, table, &version) &&
+		   !sees_version(snapshot, table, &version);
+}
+
+void
+check_snapshot_sees_moves(QueryDesc *query)
+{
+	ListCell *cell;
+
+	foreach(cell, query->plannedstmt->rtable)
+	{
+		RangeTblEntry *entry = lfirst(cell);
+
+		if (entry->relkind == RELKIND_PARTITIONED_TABLE &&
+			entry->rtekind == RTE_RELATION && query->snapshot &&
+			IsMVCCSnapshot(query->snapshot) && !IsParallelWorker() &&
+			misses_move(query->snapshot, entry->relid))
+			ereport(
+				ERROR, errcode(ERRCODE_T_R_SERIALIZATION_FAILURE),
+				errmsg("could not serialize access due to rows of \"%s\" being moved",
+					   get_rel_name(entry->relid)),
+				errdetail("The rows changed partitions after this snapshot was taken."),
+				errhint("The transaction might succeed if retried."));
+	}
+}

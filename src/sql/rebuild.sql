@@ -1,0 +1,202 @@
+-- The engine of resize, split_partition and convert_table.
+--
+-- It stops writes, builds and loads new leaves beside the old ones, and only then stops
+-- reads, to swap them.  The swap scans nothing.  It is all one transaction, so no other
+-- ever sees a gap.
+
+CREATE TYPE prefixroute._new_leaf AS (
+    tbl regclass, modulus integer, remainder integer, schema regnamespace, name text,
+    model regclass);  -- the old leaf, or the table, that it takes after
+
+CREATE FUNCTION prefixroute._new_leaf(tbl regclass, modulus integer, remainder integer, model regclass)
+    RETURNS prefixroute._new_leaf
+    LANGUAGE sql STABLE STRICT PARALLEL RESTRICTED
+    RETURN (SELECT (tbl, modulus, remainder, c.relnamespace,
+                    prefixroute._leaf_name(tbl, c.relnamespace, modulus, remainder),
+                    model)::prefixroute._new_leaf
+              FROM pg_class c WHERE c.oid = model);
+
+CREATE FUNCTION prefixroute._qualified(leaf prefixroute._new_leaf) RETURNS text
+    LANGUAGE sql STABLE STRICT PARALLEL SAFE
+    RETURN format('%s.%I', leaf.schema, leaf.name);
+
+-- Stops writes to the tables, and to those whose foreign keys look into them.
+CREATE FUNCTION prefixroute._stop_writes(tables regclass[]) RETURNS void
+    LANGUAGE sql VOLATILE STRICT PARALLEL UNSAFE
+BEGIN ATOMIC
+    SELECT prefixroute._run_locked(
+        tables || ARRAY(SELECT f.referencing FROM prefixroute._foreign_keys(tables) f
+                          JOIN pg_class c ON c.oid = f.referencing
+                         WHERE pg_has_role(c.relowner, 'USAGE')), false);
+    SELECT prefixroute._run_locked(prefixroute._with_partitions(tables), false);
+END;
+
+-- Objects elsewhere that depend on the tables or their row types.
+CREATE FUNCTION prefixroute._dependents(tables regclass[])
+    RETURNS TABLE (classid oid, objid oid, tbl regclass, on_row_type boolean)
+    LANGUAGE sql STABLE STRICT PARALLEL SAFE
+BEGIN ATOMIC
+    SELECT DISTINCT d.classid, d.objid, c.oid::regclass, d.refclassid = 'pg_type'::regclass
+      FROM pg_class c JOIN pg_type t ON t.oid = c.reltype,
+           LATERAL (VALUES ('pg_class'::regclass, c.oid), ('pg_type', t.oid), ('pg_type', t.typarray))
+               used (classid, objid)
+      JOIN pg_depend d ON d.refclassid = used.classid AND d.refobjid = used.objid AND d.deptype = 'n'
+     WHERE c.oid IN (SELECT unnest(tables))
+       AND NOT (d.classid = 'pg_constraint'::regclass
+                AND EXISTS (SELECT FROM pg_constraint k WHERE k.oid = d.objid AND k.contype = 'f'))
+       AND NOT EXISTS (SELECT FROM pg_depend own
+                        WHERE own.classid = d.classid AND own.objid = d.objid
+                          AND own.refclassid = 'pg_class'::regclass AND own.refobjid = c.oid
+                          AND own.deptype IN ('a', 'i'));
+END;
+
+-- What keeps the tables from being rebuilt at all, and "dropped" from being replaced.
+CREATE FUNCTION prefixroute._rebuild_obstacles(tables regclass[], dropped regclass[]) RETURNS text[]
+    LANGUAGE sql STABLE STRICT PARALLEL RESTRICTED
+    RETURN ARRAY(
+        WITH going AS (SELECT c.oid::regclass AS old, c.* FROM pg_class c WHERE c.oid IN (SELECT unnest(dropped)))
+        SELECT format('Table %s belongs to role %s.', c.oid::regclass, c.relowner::regrole)
+          FROM pg_class c
+         WHERE c.oid IN (SELECT unnest(tables || dropped) UNION
+                         SELECT f.referencing FROM prefixroute._foreign_keys(tables) f)
+           AND NOT pg_has_role(c.relowner, 'USAGE')
+        UNION ALL
+        SELECT format('Restoring a foreign key needs the REFERENCES privilege on %s.', f.referenced)
+          FROM prefixroute._foreign_keys(tables) f
+         WHERE NOT has_any_column_privilege(f.referenced, 'REFERENCES')
+        UNION ALL
+        SELECT format('Table %s is temporary.', c.oid::regclass)
+          FROM pg_class c WHERE c.oid = ANY (tables::oid[]) AND c.relpersistence = 't'
+        UNION ALL
+        SELECT format('Partition %s is a foreign table.', old) FROM going WHERE relkind = 'f'
+        UNION ALL
+        SELECT format('Partition %s is being detached.', i.inhrelid::regclass) FROM pg_inherits i
+         WHERE i.inhdetachpending AND i.inhparent IN (SELECT unnest(tables || dropped))
+        UNION ALL
+        SELECT format('Index %s is invalid.', i.indexrelid::regclass) FROM pg_index i
+         WHERE NOT i.indisvalid AND i.indrelid IN (SELECT unnest(tables || dropped))
+        UNION ALL
+        SELECT format('Constraint %I on %s is not validated.', k.conname, old)
+          FROM going JOIN pg_constraint k ON k.conrelid = old WHERE k.contype = 'n' AND NOT k.convalidated
+        UNION ALL
+        SELECT format('Foreign key %I on %s names partition %s.', k.conname, k.conrelid::regclass, old)
+          FROM going JOIN pg_constraint k ON old::oid IN (k.conrelid, k.confrelid)
+         WHERE k.contype = 'f' AND k.conparentid = 0 AND old <> ALL (tables)
+        UNION ALL
+        SELECT format('Partition %s is needed by %s.', d.tbl, pg_describe_object(d.classid, d.objid, 0))
+          FROM prefixroute._dependents(dropped) d WHERE d.tbl <> ALL (tables)
+        UNION ALL
+        SELECT format('Partition %s has rule %I.', old, r.rulename)
+          FROM going JOIN pg_rewrite r ON r.ev_class = old WHERE old <> ALL (tables)
+        UNION ALL
+        SELECT format('Partition %s owns sequence %s.', old, s.seqrelid::regclass)
+          FROM going JOIN pg_depend d ON d.refclassid = 'pg_class'::regclass AND d.refobjid = old
+          JOIN pg_sequence s ON d.classid = 'pg_class'::regclass AND s.seqrelid = d.objid
+         WHERE old <> ALL (tables)
+        UNION ALL
+        SELECT format('Trigger %I on %s names %s.', t.tgname, t.tgrelid::regclass, old)
+          FROM going JOIN pg_trigger t ON t.tgconstrrelid = old WHERE NOT t.tgisinternal
+        UNION ALL
+        SELECT format('Table %s is the target of a subscription.', old)
+          FROM going JOIN pg_subscription_rel s ON s.srrelid = old
+        UNION ALL
+        SELECT format('Table %s has a security label.', old)
+          FROM going JOIN pg_seclabel l ON l.classoid = 'pg_class'::regclass AND l.objoid = old
+        UNION ALL
+        SELECT format('Table %s is part of an extension.', old)
+          FROM going JOIN pg_depend d ON d.classid = 'pg_class'::regclass AND d.objid = old
+         WHERE d.deptype = 'e');
+
+-- Leaves whose rows are about to be mixed must be alike, but for their tablespaces,
+-- schemas and comments: there is no right way to merge their grants or triggers.
+CREATE FUNCTION prefixroute._merge_obstacles(leaves regclass[]) RETURNS text[]
+    LANGUAGE sql STABLE STRICT PARALLEL RESTRICTED
+    RETURN ARRAY(
+        WITH traits AS MATERIALIZED (
+            SELECT leaf, ARRAY(
+                SELECT replace(s, format('(LIKE %s ', leaf), '(LIKE ')
+                  FROM unnest(prefixroute._create_ddl(leaf, 'pg_catalog.leaf')
+                              || prefixroute._index_ddl(leaf, 'pg_catalog', 'leaf', true)
+                              || prefixroute._access_ddl(leaf, 'pg_catalog', 'leaf', true)
+                              || prefixroute._inherited_trigger_ddl(leaf, 'pg_catalog.leaf')) s
+                 WHERE s !~ '^(SET LOCAL|COMMENT) '
+                UNION ALL
+                SELECT format('%I NOT NULL', a.attname) FROM pg_attribute a
+                 WHERE a.attrelid = leaf AND a.attnotnull) AS statements
+              FROM unnest(leaves) leaf)
+        SELECT format('Partitions %s and %s would be merged, but differ in: %s', first.leaf, other.leaf,
+                      replace(difference, 'pg_catalog.leaf', '...'))
+          FROM traits first, traits other,
+               LATERAL (SELECT min(s) FROM unnest(first.statements || other.statements) s
+                         WHERE s <> ALL (first.statements) OR s <> ALL (other.statements)) d (difference)
+         WHERE first.leaf = leaves[1] AND difference IS NOT NULL);
+
+CREATE FUNCTION prefixroute._copy_steps(tbl regclass, key_column name, sources regclass[],
+                                        leaves prefixroute._new_leaf[], hash_function oid DEFAULT 0)
+    RETURNS prefixroute.step[]
+    LANGUAGE sql VOLATILE STRICT PARALLEL UNSAFE
+    RETURN ARRAY(SELECT (NULL, 'create', tbl, NULL, NULL, prefixroute._qualified(l), 0, 0,
+                         format('modulus %s, remainder %s', l.modulus, l.remainder))::prefixroute.step
+                   FROM unnest(leaves) l)
+        || ARRAY(SELECT (NULL, 'copy', tbl, NULL, source, NULL, s.rows, pg_table_size(source), NULL)::prefixroute.step
+                   FROM unnest(sources) source,
+                        prefixroute._survey(source, key_column, hash_function, 1, 0) s);
+
+CREATE FUNCTION prefixroute._attach_ddl(parent text, leaf text, modulus integer, remainder integer)
+    RETURNS text[]
+    LANGUAGE sql IMMUTABLE STRICT PARALLEL SAFE
+    RETURN ARRAY[
+        format('SELECT prefixroute._vouch_for_bounds(%L, %L, %s, %s, ''prefixroute_bounds'')',
+               parent, leaf, modulus, remainder),
+        format('ALTER TABLE %s ATTACH PARTITION %s FOR VALUES WITH (MODULUS %s, REMAINDER %s)',
+               parent, leaf, modulus, remainder),
+        format('ALTER TABLE ONLY %s DROP CONSTRAINT prefixroute_bounds', leaf)];
+
+-- Creates, loads and indexes one table's new leaves, as _copy_steps() planned.  They are not
+-- yet attached, so no trigger fires and no one else can see them.
+CREATE FUNCTION prefixroute._build_leaves(leaves prefixroute._new_leaf[], steps prefixroute.step[],
+                                          key_column name, hash_function oid) RETURNS void
+    LANGUAGE plpgsql VOLATILE STRICT PARALLEL UNSAFE
+    SET search_path = pg_catalog, pg_temp
+AS $$
+DECLARE
+    modulus constant integer := (leaves[1]).modulus;
+    targets regclass[] := array_fill(NULL::regclass, ARRAY[modulus]);
+    leaf prefixroute._new_leaf;
+    planned record;
+BEGIN
+    FOREACH leaf IN ARRAY leaves LOOP
+        PERFORM prefixroute._run(prefixroute._create_ddl(leaf.model, prefixroute._qualified(leaf)));
+        targets[leaf.remainder + 1] := prefixroute._qualified(leaf)::regclass;
+    END LOOP;
+
+    FOR planned IN SELECT s.source, s.rows FROM unnest(steps) s WHERE s.action = 'copy' LOOP
+        IF prefixroute._copy_rows(planned.source::regclass, key_column, hash_function, modulus, targets)
+           <> planned.rows THEN
+            RAISE EXCEPTION 'the rows of % changed while they were copied', planned.source
+                USING ERRCODE = 'serialization_failure';
+        END IF;
+    END LOOP;
+
+    FOREACH leaf IN ARRAY leaves LOOP
+        PERFORM prefixroute._progress(format('indexing %s', prefixroute._qualified(leaf)));
+        PERFORM prefixroute._run(prefixroute._index_ddl(leaf.model, leaf.schema, leaf.name, true));
+        IF leaf.model <> leaf.tbl THEN
+            PERFORM prefixroute._run(prefixroute._access_ddl(leaf.model, leaf.schema, leaf.name, true));
+        END IF;
+    END LOOP;
+END
+$$;
+
+-- Stops reads and runs the statements, with the tables' foreign keys out of the way.
+CREATE FUNCTION prefixroute._swap(tables regclass[], statements text[], lock_first regclass[] DEFAULT '{}')
+    RETURNS void
+    LANGUAGE sql VOLATILE STRICT PARALLEL UNSAFE
+    RETURN (WITH keys AS MATERIALIZED (SELECT * FROM prefixroute._foreign_keys(tables))
+            SELECT prefixroute._run_locked(
+                lock_first || tables || ARRAY(SELECT unnest(ARRAY[k.referencing, k.referenced]) FROM keys k)
+                           || prefixroute._with_partitions(tables),
+                true,
+                ARRAY(SELECT k.drop_sql FROM keys k) || statements
+                    || ARRAY(SELECT unnest(k.restore_sql) FROM keys k)));
+
