@@ -42,4 +42,11 @@ SELECT create_partitions('child', 16);
 INSERT INTO child VALUES ('T1:c', 't1:o:1');
 SELECT * FROM test.try('child', $$fk = 't1:o:1'$$);
 
+-- An index in a language's order cannot serve prefixes, and the advice mends that.
+CREATE TABLE wordy (key text COLLATE english PRIMARY KEY) PARTITION BY HASH (key prefix_ops);
+SELECT create_partitions('wordy', 2);
+SELECT detail, fix FROM advise('wordy') WHERE finding ~ '^index';
+SELECT fix FROM advise('wordy') WHERE finding ~ '^index' \gexec
+SELECT count(*) FROM advise('wordy') WHERE finding ~ '^index';
+
 CALL test.drop_schema('c');

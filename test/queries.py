@@ -21,6 +21,7 @@ FAMILIES = [
         "core": {"hash": "postgres", "missing": "whole_key"}, "second": {"segments": [2]},
         "loose_second": {"segments": [2], "missing": "whole_key"},
         "pair": {"segments": [1, 2]}, "apart": {"segments": [1, 3], "missing": "whole_key"},
+        "pinned": {"missing": "whole_key"}, "hot": {},
         "tail": {"take": "suffix", "missing": "whole_key"},
     }, ["split_part({}, ':', 1)", "split_part({}, ':', 2)"]),
     Family(["{t}::{i}", "{t}:::{i}", "{t}:{o}::{i}", "{t}"], {

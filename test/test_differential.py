@@ -9,7 +9,7 @@ from collections import Counter
 import psycopg2
 
 import reference
-from queries import FAMILIES, Statement, Table, literal, random_key
+from queries import FAMILIES, TENANTS, Statement, Table, literal, random_key
 from support import TestCase, create_rule
 
 QUERIES = int(os.environ.get("QUERIES", 3000))
@@ -95,6 +95,11 @@ class Differential(TestCase):
                 create_rule(db, rule + "_calm", **{**options, "missing": "whole_key"})
             self.tables.append([self.create_table(rng, family, rule, number, has_icu)
                                 for rule in family.rules for number in range(3)])
+        for tenant in rng.sample(TENANTS, 6):
+            for rule in ("pinned", "pinned_calm", "hot"):
+                db("SELECT prefixroute.pin(%s, %s, %s)", rule, tenant, rng.getrandbits(64))
+        for tenant in rng.sample(TENANTS, 4):
+            db("SELECT prefixroute.set_span('hot', %s, %s)", tenant, rng.randint(1, 4))
         db("ANALYZE")
 
     def answer(self, schema, settings, sql, parameters, changed):

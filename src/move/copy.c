@@ -10,6 +10,7 @@
 #include "access/htup_details.h"
 #include "access/table.h"
 #include "access/tableam.h"
+#include "catalog/partition.h"
 #include "catalog/pg_type.h"
 #include "funcapi.h"
 #include "miscadmin.h"
@@ -18,6 +19,7 @@
 #include "utils/lsyscache.h"
 #include "utils/memutils.h"
 #include "utils/rel.h"
+#include "utils/rls.h"
 #include "utils/snapmgr.h"
 
 #include "move.h"
@@ -34,6 +36,7 @@ typedef struct Source
 	AttrNumber key;
 	Oid hash_function; /* invalid if only the rows are wanted */
 	int modulus;
+	bool hides_keys;
 	Snapshot snapshot;
 	TableScanDesc scan;
 	TupleTableSlot *row;
@@ -47,6 +50,22 @@ typedef struct Target
 	AttrMap *columns;
 	TupleTableSlot *row;
 } Target;
+
+/* An owner may move rows that forced row security keeps it from reading. */
+static bool
+row_security_applies(Oid leaf)
+{
+	ListCell *cell;
+
+	foreach(cell,
+			lcons_oid(leaf,
+					  get_rel_relispartition(leaf) ? get_partition_ancestors(leaf) : NIL))
+	{
+		if (check_enable_rls(lfirst_oid(cell), InvalidOid, true) == RLS_ENABLED)
+			return true;
+	}
+	return false;
+}
 
 /* Both functions start with (leaf, key_column, hash_function, modulus). */
 static Source
@@ -64,6 +83,8 @@ begin_source(FunctionCallInfo fcinfo)
 				errmsg("\"%s\" is not an ordinary table with that text key",
 					   RelationGetRelationName(source.table)));
 
+	source.hides_keys = row_security_applies(PG_GETARG_OID(0));
+
 	/* Taken under the caller's locks, so it shows every committed row. */
 	source.snapshot = RegisterSnapshot(GetLatestSnapshot());
 	source.scan = table_beginscan(source.table, source.snapshot, 0, NULL);
@@ -71,6 +92,20 @@ begin_source(FunctionCallInfo fcinfo)
 	source.per_row = AllocSetContextCreate(CurrentMemoryContext, "prefixroute row",
 										   ALLOCSET_DEFAULT_SIZES);
 	return source;
+}
+
+static uint64
+slot_of_key(const Source *source, Slice key)
+{
+	const Rule *rule = &rule_function(source->hash_function, false)->rule;
+
+	if (source->hides_keys && !route_accepts(rule, key))
+		ereport(ERROR, errcode(ERRCODE_INVALID_PARAMETER_VALUE),
+				errmsg("a key of \"%s\" has no prefix",
+					   RelationGetRelationName(source->table)),
+				errdetail("The key is not shown, because row security applies."),
+				errhint("Correct the key, or use a rule with missing => 'whole_key'."));
+	return route_slot(rule, key, REFUSAL_RAISES);
 }
 
 /* Returns the next row's remainder, or -1 at the end. */
@@ -91,8 +126,7 @@ next_row(Source *source, const char *doing)
 	if (OidIsValid(source->hash_function))
 		key = slot_getattr(source->row, source->key, &isnull);
 	if (!isnull)
-		slot = route_slot(&rule_function(source->hash_function, false)->rule,
-						  text_slice(DatumGetTextPP(key)), REFUSAL_RAISES);
+		slot = slot_of_key(source, text_slice(DatumGetTextPP(key)));
 	MemoryContextSwitchTo(caller);
 	return (int) (slot % source->modulus);
 }

@@ -14,9 +14,12 @@
 #include "access/htup_details.h"
 #include "access/parallel.h"
 #include "access/table.h"
+#include "access/xact.h"
 #include "catalog/indexing.h"
+#include "catalog/partition.h"
 #include "catalog/pg_inherits.h"
 #include "catalog/pg_partitioned_table.h"
+#include "nodes/pathnodes.h"
 #include "utils/fmgroids.h"
 #include "utils/inval.h"
 #include "utils/lsyscache.h"
@@ -86,18 +89,52 @@ recent_move(Snapshot snapshot, Oid table, ItemPointer version)
 	return recent;
 }
 
-static bool
-misses_move(Snapshot snapshot, Oid table)
+static void
+check_table(Snapshot snapshot, Oid table)
 {
 	ItemPointerData version;
 
-	if (!recent_move(snapshot, table, &version) ||
-		sees_version(snapshot, table, &version))
-		return false;
+	/* VACUUM FULL of the catalog could move the row between the steps, so ask twice. */
+	for (int i = 0; i < 2; i++)
+	{
+		if (!recent_move(snapshot, table, &version) ||
+			sees_version(snapshot, table, &version))
+			return;
+	}
+	ereport(ERROR, errcode(ERRCODE_T_R_SERIALIZATION_FAILURE),
+			errmsg("could not serialize access due to rows of \"%s\" being moved",
+				   get_rel_name(table)),
+			errdetail("The rows changed partitions after this snapshot was taken."),
+			errhint("The transaction might succeed if retried."));
+}
 
-	/* VACUUM FULL of the catalog could have moved the row between those two steps. */
-	return recent_move(snapshot, table, &version) &&
-		   !sees_version(snapshot, table, &version);
+/* Checks the ancestors of partitions that the query names itself. */
+static void
+check_named_partitions(QueryDesc *query)
+{
+	Bitmapset *children = NULL;
+	ListCell *cell;
+	ListCell *ancestor;
+
+	foreach(cell, query->plannedstmt->appendRelations)
+	{
+		AppendRelInfo *link = lfirst(cell);
+
+		if (OidIsValid(link->parent_reloid))
+			children = bms_add_member(children, (int) link->child_relid);
+	}
+	foreach(cell, query->plannedstmt->rtable)
+	{
+		RangeTblEntry *entry = lfirst(cell);
+
+		if (entry->rtekind != RTE_RELATION ||
+			bms_is_member(foreach_current_index(cell) + 1, children) ||
+			!get_rel_relispartition(entry->relid))
+			continue;
+		foreach(ancestor, get_partition_ancestors(entry->relid))
+			check_table(query->snapshot, lfirst_oid(ancestor));
+	}
+	bms_free(children);
 }
 
 void
@@ -105,19 +142,17 @@ check_snapshot_sees_moves(QueryDesc *query)
 {
 	ListCell *cell;
 
+	if (query->snapshot == NULL || !IsMVCCSnapshot(query->snapshot) || IsParallelWorker())
+		return;
 	foreach(cell, query->plannedstmt->rtable)
 	{
 		RangeTblEntry *entry = lfirst(cell);
 
-		if (entry->relkind == RELKIND_PARTITIONED_TABLE &&
-			entry->rtekind == RTE_RELATION && query->snapshot &&
-			IsMVCCSnapshot(query->snapshot) && !IsParallelWorker() &&
-			misses_move(query->snapshot, entry->relid))
-			ereport(
-				ERROR, errcode(ERRCODE_T_R_SERIALIZATION_FAILURE),
-				errmsg("could not serialize access due to rows of \"%s\" being moved",
-					   get_rel_name(entry->relid)),
-				errdetail("The rows changed partitions after this snapshot was taken."),
-				errhint("The transaction might succeed if retried."));
+		if (entry->relkind == RELKIND_PARTITIONED_TABLE && entry->rtekind == RTE_RELATION)
+			check_table(query->snapshot, entry->relid);
 	}
+
+	/* Otherwise a statement takes its snapshot after it has looked up and locked them. */
+	if (IsolationUsesXactSnapshot())
+		check_named_partitions(query);
 }

@@ -77,20 +77,21 @@ END
 $$;
 
 -- Locks the relations and runs the statements.  On a deadlock it lets go of those locks
--- and tries again, and after five such tries it makes the other side give way.
+-- and tries again, and after five such tries it makes the other side give way.  Most tries
+-- fail at once, when a writer that gave way is back in the queue before we have joined it.
 CREATE FUNCTION prefixroute._run_locked(relations regclass[], stop_reads boolean,
                                         statements text[] DEFAULT '{}') RETURNS void
     LANGUAGE plpgsql VOLATILE STRICT PARALLEL UNSAFE
     SET search_path = pg_catalog, pg_temp
 AS $$
 BEGIN
-    FOR attempt IN 1..10 LOOP
+    FOR attempt IN 1..200 LOOP
         BEGIN
             PERFORM prefixroute._lock(r, stop_reads, attempt > 5) FROM unnest(relations) r;
             PERFORM prefixroute._run(statements);
             RETURN;
         EXCEPTION WHEN deadlock_detected THEN
-            IF attempt = 10 THEN
+            IF attempt = 200 THEN
                 RAISE;
             END IF;
         END;

@@ -124,12 +124,15 @@ CREATE FUNCTION prefixroute._merge_obstacles(leaves regclass[]) RETURNS text[]
                 SELECT format('%I NOT NULL', a.attname) FROM pg_attribute a
                  WHERE a.attrelid = leaf AND a.attnotnull) AS statements
               FROM unnest(leaves) leaf)
-        SELECT format('Partitions %s and %s would be merged, but differ in: %s', first.leaf, other.leaf,
-                      replace(difference, 'pg_catalog.leaf', '...'))
+        SELECT format('Partition %s would be merged with %s, but differs in: %s', first.leaf,
+                      string_agg(other.leaf::text, ', ' ORDER BY other.leaf),
+                      CASE WHEN difference ~ '^(GRANT|SELECT) ' THEN 'privileges'
+                           ELSE replace(difference, 'pg_catalog.leaf', '...') END)
           FROM traits first, traits other,
                LATERAL (SELECT min(s) FROM unnest(first.statements || other.statements) s
                          WHERE s <> ALL (first.statements) OR s <> ALL (other.statements)) d (difference)
-         WHERE first.leaf = leaves[1] AND difference IS NOT NULL);
+         WHERE first.leaf = leaves[1] AND difference IS NOT NULL
+         GROUP BY first.leaf, difference);
 
 CREATE FUNCTION prefixroute._copy_steps(tbl regclass, key_column name, sources regclass[],
                                         leaves prefixroute._new_leaf[], hash_function oid DEFAULT 0)
@@ -180,7 +183,9 @@ BEGIN
 
     FOREACH leaf IN ARRAY leaves LOOP
         PERFORM prefixroute._progress(format('indexing %s', prefixroute._qualified(leaf)));
-        PERFORM prefixroute._run(prefixroute._index_ddl(leaf.model, leaf.schema, leaf.name, true));
+        PERFORM prefixroute._run(ARRAY(
+            SELECT s FROM unnest(prefixroute._index_ddl(leaf.model, leaf.schema, leaf.name, true)) s
+             WHERE leaf.model <> leaf.tbl OR s !~ '^COMMENT '));
         IF leaf.model <> leaf.tbl THEN
             PERFORM prefixroute._run(prefixroute._access_ddl(leaf.model, leaf.schema, leaf.name, true));
         END IF;

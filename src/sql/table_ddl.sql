@@ -6,12 +6,13 @@ CREATE FUNCTION prefixroute._use_tablespace(tablespace oid) RETURNS text
     RETURN format('SET LOCAL default_tablespace = %L',
                   coalesce((SELECT t.spcname FROM pg_tablespace t WHERE t.oid = tablespace), ''));
 
--- "a='1', b='2'" for stored options, or NULL if there are none.
+-- "a='1', b='2'" for stored options, or NULL if there are none.  pg_attver, since 15.20, is
+-- the server's own version of a column, which pg_dump leaves out too.
 CREATE FUNCTION prefixroute._option_list(options text[], qualifier text DEFAULT '') RETURNS text
     LANGUAGE sql STABLE STRICT PARALLEL SAFE
     RETURN (SELECT string_agg(format('%s%I = %L', qualifier, o.option_name, o.option_value), ', '
                               ORDER BY o.option_name)
-              FROM pg_options_to_table(options) o);
+              FROM pg_options_to_table(options) o WHERE o.option_name <> 'pg_attver');
 
 CREATE FUNCTION prefixroute._role_name(role oid) RETURNS text
     LANGUAGE sql STABLE STRICT PARALLEL SAFE
@@ -59,9 +60,10 @@ CREATE FUNCTION prefixroute._create_ddl(model regclass, target text, partition_b
         SELECT ARRAY[
             prefixroute._use_tablespace(c.reltablespace),
             format('CREATE %s TABLE %s (LIKE %s INCLUDING DEFAULTS INCLUDING GENERATED '
-                   'INCLUDING STORAGE INCLUDING COMPRESSION INCLUDING COMMENTS) %s',
+                   'INCLUDING STORAGE INCLUDING COMPRESSION %s) %s',
                    CASE WHEN c.relpersistence = 'u' AND partition_by IS NULL THEN 'UNLOGGED' END,
                    target, model,
+                   CASE WHEN c.relispartition OR partition_by IS NOT NULL THEN 'INCLUDING COMMENTS' END,
                    coalesce(partition_by, concat_ws(' ',
                        (SELECT format('USING %I', m.amname) FROM pg_am m WHERE m.oid = c.relam),
                        'WITH (' || nullif(concat_ws(', ', prefixroute._option_list(c.reloptions),
