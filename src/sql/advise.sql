@@ -31,7 +31,7 @@ BEGIN ATOMIC
      WHERE c.oid = tables[1]
        AND NOT EXISTS (SELECT FROM pg_proc p WHERE format('%s.%I', p.pronamespace::regnamespace, p.proname) = name
                                                AND p.pronamespace = c.relnamespace)
-     LIMIT 1;
+     ORDER BY n LIMIT 1;
 END;
 
 -- A rule that can take overrides: the table's own, or a copy of the built-in one.

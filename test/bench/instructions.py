@@ -1,0 +1,63 @@
+"""Instruction counts from callgrind, which do not depend on how busy the machine is."""
+import re
+import shutil
+
+from layouts import HASHED, OURS
+from support import HERE, Server, run
+
+CALLS, STATEMENTS = 20_000, 500
+
+
+def count(server, script, *options):
+    """The instructions that a stand-alone backend spends on a script."""
+    run(HERE / "server.sh", "run", server.name, "valgrind", "--tool=callgrind",
+        "--callgrind-out-file=counts", *options, shutil.which("postgres"), "--single",
+        "-D", "data", "-c", "exit_on_error=on", "-c", "jit=off", "bench", input=script)
+    return int(re.search(r"^totals: (\d+)", (server.dir / "counts").read_text(), re.M)[1])
+
+
+def each(server, preamble, statement, times, *options):
+    """The cost of one more statement, with start-up and cold caches taken out."""
+    few, many = (count(server, preamble + "\n" + (statement + "\n") * n, *options)
+                 for n in (times, 2 * times))
+    return (many - few) / times
+
+
+def measure(report):
+    server = Server("counted")
+    server.control("init")
+    server.control("start")
+    db = server.create_database("bench")
+    for layout in OURS, HASHED:
+        layout.create(db, partitions=16, indexed=False)
+    db("""CREATE TABLE other (id int PRIMARY KEY, note text);
+          INSERT INTO other SELECT generate_series(1, 1000); ANALYZE other""")
+    db.close()
+    server.control("stop")
+
+    # 32-byte keys, routed by an INSERT; only the hash function and its callees are counted.
+    keys = "INSERT INTO {} SELECT '{}' || n || ':' || repeat('k', {}) FROM generate_series(" \
+           f"100000, {100000 + CALLS - 1}) n"
+    hashing = {f"{length}-byte prefix": {
+        name: each(server, "", keys.format(table, "t" * (length - 6), 31 - length), 1,
+                   f"--toggle-collect={function}") / CALLS
+        for name, table, function in (("prefixroute", OURS.table, "prefixroute_handler"),
+                                      ("hashtextextended", HASHED.table, "hashtextextended"))}
+        for length in (6, 12, 24)}
+    report.table("Instructions to hash a 32-byte key", hashing)
+    for name, counts in hashing.items():
+        report.target(f"hash instructions, {name} / hashtextextended",
+                      [counts["prefixroute"]], [counts["hashtextextended"]], at_most=1)
+
+    statements = {"point read": "SELECT * FROM other WHERE id = 7", "prepared": "EXECUTE q(7)",
+                  "join": "SELECT * FROM other a JOIN other b USING (id) WHERE id < 3",
+                  "core's partitions": f"SELECT * FROM {HASHED.table} WHERE key = 'a'"}
+    others = {work: {
+        state: each(server, load + "PREPARE q AS SELECT * FROM other WHERE id = $1", statement,
+                    STATEMENTS)
+        for state, load in (("not loaded", ""), ("loaded", "LOAD 'prefixroute'\n"))}
+        for work, statement in statements.items()}
+    report.table("Instructions for a query on another table", others)
+    for work, counts in others.items():
+        report.target(f"other tables, {work}, instructions loaded / not",
+                      [counts["loaded"]], [counts["not loaded"]], at_most=1.01)
