@@ -16,7 +16,7 @@ TABLE = """
         id bigint GENERATED ALWAYS AS IDENTITY (START 5 INCREMENT 2),
         number serial,
         twice int GENERATED ALWAYS AS (2 * number) STORED,
-        "odd ""name" text NOT NULL DEFAULT 'it''s' CONSTRAINT short CHECK (length("odd ""name") < 9),
+        "odd ""one" text NOT NULL DEFAULT 'it''s' CONSTRAINT short CHECK (length("odd ""one") < 9),
         country text REFERENCES country ON DELETE SET NULL DEFERRABLE,
         CONSTRAINT pair UNIQUE NULLS NOT DISTINCT (key, country) DEFERRABLE INITIALLY DEFERRED
     ) {partition_by};

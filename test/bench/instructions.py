@@ -52,11 +52,11 @@ def measure(report):
     statements = {"point read": "SELECT * FROM other WHERE id = 7", "prepared": "EXECUTE q(7)",
                   "join": "SELECT * FROM other a JOIN other b USING (id) WHERE id < 3",
                   "core's partitions": f"SELECT * FROM {HASHED.table} WHERE key = 'a'"}
-    others = {work: {
-        state: each(server, load + "PREPARE q AS SELECT * FROM other WHERE id = $1", statement,
-                    STATEMENTS)
-        for state, load in (("not loaded", ""), ("loaded", "LOAD 'prefixroute'\n"))}
-        for work, statement in statements.items()}
+    prepare = "PREPARE q AS SELECT * FROM other WHERE id = $1"
+    states = {"not loaded": prepare, "loaded": f"LOAD 'prefixroute'\n{prepare}"}
+    others = {work: {state: each(server, preamble, statement, STATEMENTS)
+                     for state, preamble in states.items()}
+              for work, statement in statements.items()}
     report.table("Instructions for a query on another table", others)
     for work, counts in others.items():
         report.target(f"other tables, {work}, instructions loaded / not",

@@ -38,7 +38,8 @@ def measure(report):
         return f"{layout.prefix.format('p.')} = {layout.prefix.format('c.')}"
 
     def by_key(layout):
-        return "c.fk = p.key" + f" AND {same_tenant(layout)}" * (layout in (BY_COLUMN, BY_EXPRESSION))
+        needs_tenant = layout in (BY_COLUMN, BY_EXPRESSION)
+        return "c.fk = p.key" + f" AND {same_tenant(layout)}" * needs_tenant
 
     # One parent for each tenant, as in a join of orders to their tenant's settings.
     prefix = interleave({layout.name: partial(

@@ -9,6 +9,12 @@ from layouts import OURS, PARTITIONS, ROWS, TENANTS
 from support import Server
 
 OWN = replace(OURS, partition_by="key own_ops")
+RESIZE = "SELECT prefixroute.resize('routed', 32)"
+STALLING = {"set_span, 100,000 rows": "set_span('own', 'hot100000', 3)",
+            "split_partition": "split_partition('routed_3')",
+            "resize to 32": "resize('routed', 32)",
+            "convert_table, reattaching": "convert_table('routed', 'key', 'twin', 32)",
+            "convert_table, copying": "convert_table('routed', 'key', 'prefix', 16)"}
 
 
 def fresh_table(scale=1, partitions=16):
@@ -34,8 +40,7 @@ def resizing(report):
         db(f"TRUNCATE {target}")
         return rolled_back(db, f"INSERT INTO {target} TABLE routed")
 
-    times = interleave({"resize": partial(rolled_back, db, "SELECT prefixroute.resize('routed', 32)"),
-                        "INSERT ... SELECT": insert}, 5)
+    times = interleave({"resize": partial(rolled_back, db, RESIZE), "INSERT ... SELECT": insert}, 5)
     report.table("1 million rows from 16 to 32 partitions",
                  {name: {"seconds": samples} for name, samples in times.items()})
     report.target("resize, time / INSERT ... SELECT", *times.values(), at_most=1.3)
@@ -62,7 +67,8 @@ def stalls(db, call):
     finished.set()
     for thread in clients:
         thread.join()
-    return {"call, ms": taken * 1000, **{f"{role} waits, ms": s * 1000 for role, s in longest.items()}}
+    return {"call, ms": taken * 1000,
+            **{f"{role} waits, ms": s * 1000 for role, s in longest.items()}}
 
 
 def growing(report):
@@ -72,19 +78,14 @@ def growing(report):
         size = f"{scale}M rows"
         mover = Server().connect("bench")
         mover("SET maintenance_work_mem = '4MB'")
-        memory[size] = {"MB": peak_megabytes(
-            mover, partial(rolled_back, mover, "SELECT prefixroute.resize('routed', 32)"))}
+        memory[size] = {"MB": peak_megabytes(mover, partial(rolled_back, mover, RESIZE))}
         for rows in 1000, 10_000, 100_000:
             db(f"INSERT INTO routed SELECT 'hot{rows}:' || generate_series(1, {rows})")
         db("VACUUM ANALYZE routed")
         spans[size] = interleave({f"prefix of {rows:,} rows": lambda rows=rows: 1000 * rolled_back(
             db, f"SELECT prefixroute.set_span('own', 'hot{rows}', 3)")
             for rows in (1000, 10_000, 100_000)}, 3)
-        for name, call in (("set_span, 100,000 rows", "set_span('own', 'hot100000', 3)"),
-                           ("split_partition", "split_partition('routed_3')"),
-                           ("resize to 32", "resize('routed', 32)"),
-                           ("convert_table, reattaching", "convert_table('routed', 'key', 'twin', 32)"),
-                           ("convert_table, copying", "convert_table('routed', 'key', 'prefix', 16)")):
+        for name, call in STALLING.items():
             if "twin" in call:
                 db("SELECT prefixroute.set_span('own', 'hot100000', 0), "
                    "prefixroute.create_rule('twin')")
@@ -106,7 +107,8 @@ def rebalancing(report):
         return {"fullest over mean": float(db.value(
                     "SELECT fullest_over_mean FROM prefixroute.balance('routed')")),
                 "pins": db.value("SELECT count(slot) FROM prefixroute.overrides"),
-                "spans": db.value("SELECT count(span) FROM prefixroute.overrides"), "seconds": taken}
+                "spans": db.value("SELECT count(span) FROM prefixroute.overrides"),
+                "seconds": taken}
 
     rows = {"before": state()}
     for name, option in ("rebalance", "false"), ("with allow_span", "true"):
