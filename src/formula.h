@@ -57,6 +57,7 @@ typedef struct Rule
 	/* Length of the character at a position; NULL in a one-byte encoding. */
 	int (*char_len)(const unsigned char *position);
 
+	bool is_common;		/* XXH3 of the bytes before a one-byte delimiter */
 	bool is_utf8;		/* text is hashed as it is, with no conversion */
 	bool match_by_char; /* the delimiter's bytes can occur inside a character */
 	size_t delimiter_len;

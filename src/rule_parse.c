@@ -304,6 +304,8 @@ rule_parse(const char *source, Rule *rule)
 				errmsg("take => 'chars' needs the rule option \"chars\""),
 				errhint("Say how many characters route, as in chars => 3."));
 
+	rule->is_common = rule->segments == 1 && rule->delimiter_len == 1 &&
+					  !rule->match_by_char && rule->hash == HASH_XXH3 && rule->is_utf8;
 	rule->max_span = rule->span;
 	value = find_option(body, "overrides");
 	if (value)

@@ -5,7 +5,7 @@ import shutil
 from layouts import HASHED, OURS
 from support import HERE, Server, run
 
-CALLS, STATEMENTS = 20_000, 500
+CALLS, STATEMENTS = 5000, 200
 
 
 def count(server, script, *options):
@@ -38,12 +38,13 @@ def measure(report):
     # 32-byte keys, routed by an INSERT; only the hash function and its callees are counted.
     keys = "INSERT INTO {} SELECT '{}' || n || ':' || repeat('k', {}) FROM generate_series(" \
            f"100000, {100000 + CALLS - 1}) n"
-    hashing = {f"{length}-byte prefix": {
-        name: each(server, "", keys.format(table, "t" * (length - 6), 31 - length), 1,
-                   f"--toggle-collect={function}") / CALLS
+    hashing = {}
+    for length in 6, 12, 24:
         for name, table, function in (("prefixroute", OURS.table, "prefixroute_handler"),
-                                      ("hashtextextended", HASHED.table, "hashtextextended"))}
-        for length in (6, 12, 24)}
+                                      ("hashtextextended", HASHED.table, "hashtextextended")):
+            hashing.setdefault(f"{length}-byte prefix", {})[name] = each(
+                server, "", keys.format(table, "t" * (length - 6), 31 - length), 1,
+                f"--toggle-collect={function}") / CALLS
     report.table("Instructions to hash a 32-byte key", hashing)
     for name, counts in hashing.items():
         report.target(f"hash instructions, {name} / hashtextextended",

@@ -106,3 +106,16 @@ SELECT layout, rows AS "rows found", round(ms, 3) AS "ms per query",
                        time_tenants((ARRAY['routed', 'hashed'])[turn % 2 + 1]) t) turns
          GROUP BY layout, rows) medians
  ORDER BY layout DESC;
+
+\echo '== 5. How evenly the rows are spread'
+\echo
+\set ECHO queries
+SELECT partition, rows, prefixes, share, bar FROM prefixroute.distribution('routed');
+\set ECHO none
+
+\echo '== 6. What prefixroute.advise(''routed'') says'
+\echo
+SELECT coalesce(string_agg(format(E'%s: %s\n    %s\n', finding, detail, replace(fix, E'\n', E'\n    ')), E'\n'),
+                'Nothing: the table is healthy.') AS advice
+  FROM prefixroute.advise('routed') \gset
+\echo :advice
