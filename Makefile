@@ -25,7 +25,7 @@ ISOLATION_OPTS = --inputdir=$(SOURCE_DIR)test --load-extension=prefixroute
 PG_CONFIG ?= pg_config
 
 # These install what is missing and build a private copy, so they need no PGXS here.
-STANDALONE = demo test bench
+STANDALONE = demo test test-all bench dist deb
 ifneq ($(filter-out $(STANDALONE),$(or $(MAKECMDGOALS),all)),)
 PGXS := $(shell $(PG_CONFIG) --pgxs)
 include $(PGXS)
@@ -51,6 +51,19 @@ test:
 	@$(SCRIPTS)/packages.sh build test
 	@$(SCRIPTS)/sandbox.sh $(PYTHON) -B $(SCRIPTS)/run.py $(TESTS)
 
+VERSIONS = 15 16 17 18
+test-all:
+	@$(SCRIPTS)/versions.sh $(VERSIONS)
+
 bench:
 	@$(SCRIPTS)/packages.sh build test bench
 	@$(SCRIPTS)/sandbox.sh $(PYTHON) -B $(SCRIPTS)/bench/run.py $(PARTS)
+
+RELEASE = prefixroute-$(shell sed -n 's/^    "version": "\(.*\)",$$/\1/p' $(SOURCE_DIR)META.json)
+
+dist:
+	git -C $(SOURCE_DIR) archive --prefix=$(RELEASE)/ --output="$(CURDIR)/$(RELEASE).zip" HEAD
+
+deb:
+	@$(SCRIPTS)/packages.sh build
+	@$(SOURCE_DIR)packaging/deb.sh $(RELEASE:prefixroute-%=%)

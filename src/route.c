@@ -180,10 +180,26 @@ scratch_for(const Rule *rule, Slice key)
 	return formula_needs_scratch(rule) ? palloc(key.len) : NULL;
 }
 
+/* A shortcut for the usual rule and key, which runs for every row. */
+static inline bool
+find_common_prefix(const Rule *rule, Slice key, Slice *prefix)
+{
+	const char *end =
+		rule->is_common ? memchr(key.data, rule->delimiter[0], key.len) : NULL;
+
+	if (end)
+		*prefix = (Slice){key.data, end - key.data};
+	return end != NULL;
+}
+
 /* The result points into the key, or into memory of the current context. */
 Slice
 route_prefix(const Rule *rule, Slice key, Refusal refusal)
 {
+	Slice prefix;
+
+	if (likely(find_common_prefix(rule, key, &prefix)))
+		return prefix;
 	return find_prefix(rule, key, scratch_for(rule, key), refusal);
 }
 
@@ -217,18 +233,14 @@ find_any_slot(const Rule *rule, Slice key, Refusal refusal)
 	return find_slot(rule, key, NULL, refusal);
 }
 
-/* The shortcut for the usual rule halves the instructions for a row. */
 uint64
 route_slot(const Rule *rule, Slice key, Refusal refusal)
 {
-	const char *end =
-		rule->is_common ? memchr(key.data, rule->delimiter[0], key.len) : NULL;
 	Slice prefix;
 	Lanes lanes;
 
-	if (unlikely(end == NULL))
+	if (unlikely(!find_common_prefix(rule, key, &prefix)))
 		return find_any_slot(rule, key, refusal);
-	prefix = (Slice){key.data, end - key.data};
 	lanes = (Lanes){formula_base(prefix), rule->span};
 	if (rule->overrides)
 		lanes = overrides_apply(rule->overrides, prefix, lanes);

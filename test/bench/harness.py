@@ -66,7 +66,9 @@ def peak_megabytes(session, function):
 
 
 def number(value):
-    return f"{value:,.0f}" if abs(value) >= 100 or isinstance(value, int) else f"{value:#.3g}"
+    if abs(value) >= 100 or isinstance(value, int):
+        return f"{value:,.0f}"
+    return f"{value:.3f}" if abs(value) < 2 else f"{value:#.3g}"
 
 
 def with_spread(values):
