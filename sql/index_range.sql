@@ -40,6 +40,14 @@ CLUSTER t_p1_0 USING t_p1_0_pkey;
 ANALYZE t;
 SELECT test.fetched('SELECT * FROM wanted JOIN t ON prefix(key) = tenant', 't_');
 
+-- But a join by partition does not fetch whole partitions through their indexes.
+CALL test.make('few', 'prefixroute.prefix', 4, $$SELECT i || ':0' FROM generate_series(1, 400) i$$);
+CALL test.make('many', 'prefixroute.prefix', 4, $$SELECT i % 400 || ':' || i FROM generate_series(1, 20000) i$$);
+SET enable_partitionwise_join = on;
+SELECT jsonb_path_exists(test.plan('SELECT * FROM few f JOIN many m ON prefix(f.key) = prefix(m.key)'),
+                         '$.** ? (@."Node Type" == "Nested Loop")') AS nested_loop;
+RESET enable_partitionwise_join;
+
 -- Scans that may not use an index do not get one.
 SELECT count(*) FROM t TABLESAMPLE bernoulli (0) WHERE prefix(key) = 't1';
 CREATE ROLE regress_prefixroute_tenant;

@@ -197,7 +197,19 @@ class Statement:
                          f"{self.link(scope, inner)}{rng.choice(['', '', ' OFFSET 0'])})")
         return " AND ".join(parts) or "true"
 
+    def by_prefix(self):
+        """A bare join or grouping on one rule's prefix, which is likely to run by partition."""
+        tables = [t for t in self.tables if t.rule == self.favourite.rule]
+        a, b = (("a", self.rng.choice(tables)), ("b", self.rng.choice(tables[:1] * 3 + tables)))
+        if self.rng.random() < 0.3:
+            return f"SELECT count(*) FROM {b[1].name} b GROUP BY {self.prefix_term(*b)}"
+        return (f"SELECT count(*), count(a.n), count(b.n) FROM {self.rng.choice([a, b])[1].name} a "
+                f"{self.rng.choice(['INNER', 'LEFT', 'FULL'])} JOIN {b[1].name} b "
+                f"ON {self.link([a], [b], hashable=True)}")
+
     def select(self):
+        if self.rng.random() < 0.2:
+            return self.by_prefix()
         sql, scope = self.source(self.rng.choice([1, 1, 2, 2, 2, 3]))
         where = self.where(scope)
         columns = ", ".join(f"{alias}.key, {alias}.fk" for alias, _ in scope)

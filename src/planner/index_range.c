@@ -32,6 +32,9 @@
 /* Each prefix of a list is one arm of a bitmap scan in every partition read. */
 #define MAX_RANGE_ARMS 100
 
+/* See estimate_ranges().  With this, a scan wins from some dozens of outer rows on. */
+#define PARTITIONWISE_ROW_COST (20 * cpu_tuple_cost)
+
 /* An index column that keeps the key in byte order. */
 typedef struct Ordering
 {
@@ -338,10 +341,23 @@ join_restrictions(Ordering *ordering, RelOptInfo *leaf)
 	return restrictions;
 }
 
+static bool
+may_join_by_partition(PlannerInfo *root, Relids outer)
+{
+	int relid;
+
+	return bms_get_singleton_member(outer, &relid) && root->simple_rel_array[relid] &&
+		   root->simple_rel_array[relid]->consider_partitionwise_join;
+}
+
 /*
  * Core sees that two bounds make one narrow range only if they mention no other
  * table; otherwise it expects a ninth of the index.  So for the estimate alone,
  * a bound that comes from the outer side of a join is shown as a parameter.
+ *
+ * In a join by partition, core then undervalues the range: it spreads the page
+ * reads over the whole outer table's rows, of which only one partition's come
+ * here.  Left so, it would fetch entire partitions through their indexes.
  */
 static void
 estimate_ranges(PlannerInfo *root, IndexPath *path, double loop_count, Cost *startup_cost,
@@ -349,6 +365,7 @@ estimate_ranges(PlannerInfo *root, IndexPath *path, double loop_count, Cost *sta
 				double *pages)
 {
 	IndexPath shown = *path;
+	bool by_partition = false;
 	ListCell *cell;
 
 	shown.indexclauses = NIL;
@@ -363,6 +380,8 @@ estimate_ranges(PlannerInfo *root, IndexPath *path, double loop_count, Cost *sta
 			OpExpr *op = copyObject((OpExpr *) qual->clause);
 			Param *unknown = makeNode(Param);
 
+			by_partition |= op->opfuncid != F_TEXTEQ &&
+							may_join_by_partition(root, qual->right_relids);
 			unknown->paramkind = PARAM_EXEC;
 			unknown->paramtype = exprType(lsecond(op->args));
 			unknown->paramtypmod = -1;
@@ -374,6 +393,8 @@ estimate_ranges(PlannerInfo *root, IndexPath *path, double loop_count, Cost *sta
 	}
 	btcostestimate(root, &shown, loop_count, startup_cost, total_cost, selectivity,
 				   correlation, pages);
+	if (by_partition)
+		*total_cost += *selectivity * path->indexinfo->tuples * PARTITIONWISE_ROW_COST;
 }
 
 static void
