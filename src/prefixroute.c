@@ -13,6 +13,7 @@
 #include "optimizer/cost.h"
 #include "optimizer/paths.h"
 #include "optimizer/plancat.h"
+#include "optimizer/planner.h"
 #include "utils/guc.h"
 
 #include "move/move.h"
@@ -25,6 +26,7 @@ PGDLLEXPORT void _PG_init(void); /* NOLINT(bugprone-reserved-identifier) */
 static bool enable_planner = true;
 static get_relation_info_hook_type next_relation_info_hook;
 static set_rel_pathlist_hook_type next_pathlist_hook;
+static create_upper_paths_hook_type next_upper_paths_hook;
 static ExecutorStart_hook_type next_executor_start_hook;
 
 /* Runs after core has read a table's catalog entries, before it prunes. */
@@ -71,6 +73,17 @@ on_pathlist(PlannerInfo *root, RelOptInfo *rel, Index relid, RangeTblEntry *entr
 }
 
 static void
+on_upper_paths(PlannerInfo *root, UpperRelationKind stage, RelOptInfo *input,
+			   RelOptInfo *output, void *extra)
+{
+	if (stage == UPPERREL_FINAL && enable_planner && enable_partition_pruning &&
+		query_has_routed_table(root))
+		hints_for_rescans(root);
+	if (next_upper_paths_hook)
+		next_upper_paths_hook(root, stage, input, output, extra);
+}
+
+static void
 on_executor_start(QueryDesc *query, int flags)
 {
 	if (!(flags & EXEC_FLAG_EXPLAIN_ONLY))
@@ -97,6 +110,8 @@ _PG_init(void)
 	get_relation_info_hook = on_relation_info;
 	next_pathlist_hook = set_rel_pathlist_hook;
 	set_rel_pathlist_hook = on_pathlist;
+	next_upper_paths_hook = create_upper_paths_hook;
+	create_upper_paths_hook = on_upper_paths;
 	next_executor_start_hook = ExecutorStart_hook;
 	ExecutorStart_hook = on_executor_start;
 }

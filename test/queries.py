@@ -164,6 +164,15 @@ class Statement:
         if size == 1:
             alias, table = self.table()
             kind = rng.random()
+            if kind < 0.12:
+                # Placeholders, under an outer join or GROUPING SETS.
+                fk = rng.choice([self.prefix_term("s", table), "coalesce(s.fk, 'a:1')", "s.fk"])
+                return f"(SELECT key, {fk} AS fk, n FROM {table.name} s) {alias}", [(alias, table)]
+            if kind < 0.2:
+                # Joins that core removes.
+                join = rng.choice(["JOIN public.ids i ON i.id = n JOIN public.ids j ON j.id = i.id",
+                                   "LEFT JOIN public.ids i ON i.id = n"])
+                return f"(SELECT key, fk, n FROM {table.name} {join}) {alias}", [(alias, table)]
             if kind < 0.75:
                 return f"{table.name} {alias}", [(alias, table)]
             arms = []
@@ -177,7 +186,16 @@ class Statement:
             return f"({' UNION ALL '.join(arms)}) {alias}", [(alias, table)]
         split = rng.randint(1, size - 1)
         left_sql, left = self.source(split)
-        kind = rng.choice(["INNER", "INNER", "LEFT", "LEFT", "RIGHT", "FULL", "LATERAL"])
+        kind = rng.choice(["INNER", "INNER", "LEFT", "LEFT", "RIGHT", "FULL", "LATERAL",
+                           "ECHO"])
+        if kind == "ECHO":
+            # Lateral references inside placeholders.
+            alias, _ = self.table()
+            outer, table = rng.choice(left)
+            fk = rng.choice([f"{outer}.fk", f"coalesce({outer}.fk, 'a:1')",
+                             self.prefix_term(outer, table)])
+            return (f"({left_sql} LEFT JOIN LATERAL (SELECT {outer}.key, {fk} AS fk, id AS n FROM "
+                    f"public.ids) {alias} ON {alias}.n = {outer}.n + 1)", left + [(alias, table)])
         if kind == "LATERAL":
             inner = self.table()
             fence = rng.choice(["", " OFFSET 0"])
@@ -210,7 +228,7 @@ class Statement:
     def select(self):
         if self.rng.random() < 0.2:
             return self.by_prefix()
-        sql, scope = self.source(self.rng.choice([1, 1, 2, 2, 2, 3]))
+        sql, scope = self.source(self.rng.choice([1, 1, 2, 2, 2, 3, 3]))
         where = self.where(scope)
         columns = ", ".join(f"{alias}.key, {alias}.fk" for alias, _ in scope)
         digest = f"count(*), sum(hashtext(ROW({columns})::text COLLATE \"C\"))"
@@ -218,7 +236,11 @@ class Statement:
             return f"SELECT {digest} FROM {sql} WHERE {where}"
         alias, table = self.rng.choice(scope)
         group = self.rng.choice([self.prefix_term(alias, table)] * 3 + [f"{alias}.fk"])
-        return f"SELECT {digest} FROM {sql} WHERE {where} GROUP BY {group}{self.collate()}"
+        group += self.collate()
+        # 18.6 itself can crash on a removed join over a partitioned table under ROLLUP.
+        if self.rng.random() < 0.3 and "JOIN public.ids" not in sql:
+            group = f"ROLLUP ({group})"
+        return f"SELECT {digest} FROM {sql} WHERE {where} GROUP BY {group}"
 
     def change(self):
         """Returns a statement that changes a table, and that table."""

@@ -78,6 +78,7 @@ class Differential(TestCase):
         rng = random.Random(SEED)
         db = self.db = self.database("differential")
         db("""CREATE SCHEMA routed; CREATE SCHEMA plain;
+              CREATE TABLE ids (id int PRIMARY KEY); INSERT INTO ids VALUES (0), (1), (2), (3);
               CREATE FUNCTION stable(t text) RETURNS text STABLE PARALLEL SAFE LANGUAGE plpgsql
                   AS 'BEGIN RETURN t; END';
               SET jit = off; SET parallel_setup_cost = 0; SET parallel_tuple_cost = 0;

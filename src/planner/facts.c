@@ -11,7 +11,7 @@
 #include "postgres.h"
 
 #include "miscadmin.h"
-#include "optimizer/optimizer.h"
+#include "nodes/nodeFuncs.h"
 
 #include "planner.h"
 
@@ -23,6 +23,19 @@ typedef struct Search
 	Relids nulled; /* the last nullable side of an outer join that was left behind */
 	bool finished;
 } Search;
+
+/* pull_varnos() does not report the lateral references inside a placeholder. */
+static bool
+mentions_any(Node *node, void *relids)
+{
+	if (node && IsA(node, Var))
+		return ((Var *) node)->varlevelsup == 0 &&
+			   bms_is_member(((Var *) node)->varno, relids);
+	if (node && IsA(node, PlaceHolderVar) &&
+		bms_overlap(((PlaceHolderVar *) node)->phrels, relids))
+		return true;
+	return expression_tree_walker(node, mentions_any, relids);
+}
 
 /*
  * Above an outer join, a clause over its nullable side also judges the rows
@@ -37,8 +50,7 @@ add_clauses(Search *search, Node *quals)
 		return;
 	foreach(cell, (List *) quals)
 	{
-		if (search->nulled == NULL ||
-			!bms_overlap(search->nulled, pull_varnos(search->root, lfirst(cell))))
+		if (search->nulled == NULL || !mentions_any(lfirst(cell), search->nulled))
 			search->facts = lappend(search->facts, lfirst(cell));
 	}
 }
@@ -46,9 +58,13 @@ add_clauses(Search *search, Node *quals)
 static void
 add_row_security(Search *search, Index relid)
 {
+	RangeTblEntry *entry = planner_rt_fetch(relid, search->root);
 	ListCell *cell;
 
-	foreach(cell, planner_rt_fetch(relid, search->root)->securityQuals)
+	/* Self-join elimination clears the entry, but leaves it in the join tree. */
+	if (entry == NULL)
+		return;
+	foreach(cell, entry->securityQuals)
 		add_clauses(search, lfirst(cell));
 }
 

@@ -205,7 +205,7 @@ hints_for_planning(PlannerInfo *root, const Routed *routed)
 	 */
 	if (parent)
 	{
-		Var *column = parent_column(root, rel, routed->key);
+		Var *column = parent_column_using(root, rel);
 
 		if (column == NULL)
 			return;
@@ -467,18 +467,35 @@ append_hints(PlannerInfo *root, List *restrictions, List *hints)
 void
 hints_for_execution(PlannerInfo *root, RelOptInfo *rel)
 {
-	ListCell *cell;
-
-	/* The inner side of a nested loop prunes by its join clauses, on each rescan. */
-	foreach(cell, rel->ppilist)
-	{
-		ParamPathInfo *info = lfirst(cell);
-		List *clauses = extract_actual_clauses(info->ppi_clauses, false);
-
-		if (clauses != NIL)
-			info->ppi_clauses =
-				append_hints(root, info->ppi_clauses, hints_for_tree(root, rel, clauses));
-	}
+	/* The last child's hint for planning is volatile, and would rule out Memoize. */
+	hints_strip(root, rel);
 	rel->baserestrictinfo =
 		append_hints(root, rel->baserestrictinfo, hints_for_tree(root, rel, NIL));
+}
+
+/*
+ * The inner side of a nested loop prunes by its join clauses, on each rescan.
+ * Called once the joins are planned: core memoizes a path only if all those
+ * clauses are hashable.
+ */
+void
+hints_for_rescans(PlannerInfo *root)
+{
+	for (int i = 1; i < root->simple_rel_array_size; i++)
+	{
+		RelOptInfo *rel = root->simple_rel_array[i];
+		ListCell *cell;
+
+		if (rel == NULL || !planner_rt_fetch(i, root)->inh || IS_DUMMY_REL(rel))
+			continue;
+		foreach(cell, rel->ppilist)
+		{
+			ParamPathInfo *info = lfirst(cell);
+			List *clauses = extract_actual_clauses(info->ppi_clauses, false);
+
+			if (clauses != NIL)
+				info->ppi_clauses = append_hints(root, info->ppi_clauses,
+												 hints_for_tree(root, rel, clauses));
+		}
+	}
 }

@@ -12,8 +12,7 @@
 #include "utils/memutils.h"
 
 #include "hint.h"
-#include "match.h"
-#include "rule.h"
+#include "planner.h"
 
 PG_FUNCTION_INFO_V1(prefixroute_hint_holds);
 PG_FUNCTION_INFO_V1(prefixroute_hint_hash);
@@ -58,14 +57,13 @@ prefixroute_hint_for_support(PG_FUNCTION_ARGS)
 {
 	Node *request = (Node *) PG_GETARG_POINTER(0);
 	List *args;
-	Var *column;
 
 	if (!IsA(request, SupportRequestSimplify))
 		PG_RETURN_POINTER(NULL);
 	args = ((SupportRequestSimplify *) request)->fcall->args;
-	column = (Var *) strip_relabel(lsecond(args));
-	if (IsA(column, Var) && column->varlevelsup == 0 && IsA(linitial(args), Const) &&
-		column->varno == DatumGetInt32(((Const *) linitial(args))->constvalue))
+	if (IsA(linitial(args), Const) &&
+		uses_relation(lsecond(args),
+					  DatumGetInt32(((Const *) linitial(args))->constvalue)))
 		PG_RETURN_POINTER(lthird(args));
 	PG_RETURN_POINTER(makeBoolConst(true, false));
 }

@@ -31,6 +31,24 @@ typedef struct Bound
 
 static Match *match_clause(const Subject *subject, Node *clause);
 
+/*
+ * A placeholder is its expression or NULL, so a strict clause over it holds for
+ * the expression too.  Views get them under GROUPING SETS and outer joins.
+ */
+static Node *
+without_placeholders(Node *node, void *context)
+{
+	if (node && IsA(node, PlaceHolderVar) && ((PlaceHolderVar *) node)->phlevelsup == 0)
+		return without_placeholders((Node *) ((PlaceHolderVar *) node)->phexpr, context);
+	return expression_tree_mutator(node, without_placeholders, context);
+}
+
+static Node *
+as_term(const Subject *subject, Node *node)
+{
+	return subject->root->glob->lastPHId > 0 ? without_placeholders(node, NULL) : node;
+}
+
 /* Is it the key, or a column known to have the same prefix? */
 bool
 has_subject_prefix(const Subject *subject, Node *node)
@@ -108,6 +126,8 @@ subject_widen(Subject *subject, List *clauses)
 			if (!text_equality(lfirst(cell), &left, &right) || IsA(left, Const) ||
 				IsA(right, Const))
 				continue;
+			left = strip_relabel(as_term(subject, left));
+			right = strip_relabel(as_term(subject, right));
 			widened |= widen_by_equality(subject, left, right);
 			widened |= widen_by_equality(subject, right, left);
 		}
@@ -255,7 +275,7 @@ match_comparison(const Subject *subject, Oid function, Oid collation, Node *term
 	FormSpec spec = {.is_array = is_array, .collation = collation};
 	Expr *value;
 
-	if (!comparison_form(subject, function, term, &spec) ||
+	if (!comparison_form(subject, function, as_term(subject, term), &spec) ||
 		!is_bytewise_equality(collation) || (is_array && function == F_TEXTEQNAME))
 		return NULL;
 
@@ -297,6 +317,7 @@ match_any(const Subject *subject, ScalarArrayOpExpr *any)
 
 	if (!any->useOr)
 		return NULL;
+	set_sa_opfuncid(any);
 	if (!IsA(array, ArrayExpr) || array->multidims)
 		return match_comparison(subject, any->opfuncid, any->inputcollid, term,
 								(Node *) array, true);
@@ -337,6 +358,8 @@ match_clause(const Subject *subject, Node *clause)
 	{
 		OpExpr *op = (OpExpr *) clause;
 
+		/* Core leaves it unset in an operator that it has negated. */
+		set_opfuncid(op);
 		return match_call(subject, op->opfuncid, op->inputcollid, op->args);
 	}
 	if (IsA(clause, FuncExpr))
@@ -384,7 +407,7 @@ match_bound(const Subject *subject, Node *clause)
 			return NULL;
 		for (int side = 0; side < 2; side++)
 		{
-			Node *term = list_nth(op->args, side);
+			Node *term = as_term(subject, list_nth(op->args, side));
 			Bound *bound;
 			Expr *value;
 

@@ -11,8 +11,10 @@
 #include "postgres.h"
 
 #include "catalog/pg_class.h"
+#include "catalog/pg_operator.h"
 #include "nodes/nodeFuncs.h"
 #include "optimizer/cost.h"
+#include "optimizer/optimizer.h"
 
 #include "planner.h"
 
@@ -64,6 +66,31 @@ find_mentions(Node *node, void *context)
 	return expression_tree_walker(node, find_mentions, context);
 }
 
+/*
+ * Core matches GROUP BY to a partition expression without asking which equality
+ * it groups by, and citext's, for one, puts several prefixes in a group.
+ */
+static bool
+grouped_loosely(PlannerInfo *root, const Mentions *mentions)
+{
+	ListCell *cell;
+
+	foreach(cell, root->parse->groupClause)
+	{
+		SortGroupClause *group = lfirst(cell);
+		Node *term = get_sortgroupclause_expr(group, root->parse->targetList);
+		Var *column;
+
+		if (group->eqop == TextEqualOperator)
+			continue;
+		if (term_extraction(mentions->rule, term, &column) != EXTRACTS_NOTHING)
+			term = (Node *) column;
+		if (is_column(term, mentions->mentioned))
+			return true;
+	}
+	return false;
+}
+
 /* The expressions over one column that the query could join or group by. */
 static List *
 mentions_of(PlannerInfo *root, const Routed *routed, Var *column)
@@ -79,6 +106,8 @@ mentions_of(PlannerInfo *root, const Routed *routed, Var *column)
 		if (mentions.mentioned == NULL)
 			return NIL;
 	}
+	if (grouped_loosely(root, &mentions))
+		return NIL;
 	(void) find_mentions((Node *) root->parse->jointree, &mentions);
 	foreach(cell, root->parse->targetList)
 	{

@@ -51,6 +51,8 @@ extern bool routed_table(RelOptInfo *rel, Routed *routed);
 /* family.c: parents and children among append relations */
 extern RelOptInfo *parent_rel(PlannerInfo *root, RelOptInfo *rel);
 extern Var *parent_column(PlannerInfo *root, RelOptInfo *child, Var *column);
+extern bool uses_relation(Node *node, Index relid);
+extern Var *parent_column_using(PlannerInfo *root, RelOptInfo *child);
 extern Node *translate_to_child(PlannerInfo *root, RelOptInfo *child, Node *node);
 
 /* facts.c */
@@ -74,6 +76,7 @@ extern void partexprs_extend(PlannerInfo *root, const Routed *routed);
 extern void hints_strip(PlannerInfo *root, RelOptInfo *parent);
 extern void hints_for_planning(PlannerInfo *root, const Routed *routed);
 extern void hints_for_execution(PlannerInfo *root, RelOptInfo *rel);
+extern void hints_for_rescans(PlannerInfo *root);
 
 /* index_range.c */
 extern void index_ranges_add_paths(PlannerInfo *root, RelOptInfo *leaf);
