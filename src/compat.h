@@ -65,6 +65,7 @@
 #endif
 
 #if PG_VERSION_NUM >= 180000
+#define run_to_completion(query) ExecutorRun(query, ForwardScanDirection, 0)
 #define set_enforced(constraint) ((constraint)->is_enforced = true)
 #define collation_sorts_bytewise(oid) (pg_newlocale_from_collation(oid)->collate_is_c)
 #define check_is_enforced(check) ((check)->ccenforced)
@@ -73,6 +74,7 @@
 #else
 #define collation_sorts_bytewise(oid) lc_collate_is_c(oid)
 #define check_is_enforced(check) true
+#define run_to_completion(query) ExecutorRun(query, ForwardScanDirection, 0, true)
 #define set_enforced(constraint) ((void) 0)
 #define column_is_not_null(columns, attnum)                                              \
 	(TupleDescAttr(columns, (attnum) -1)->attnotnull)

@@ -24,7 +24,6 @@
 #include "rule.h"
 
 PG_FUNCTION_INFO_V1(prefixroute_check_body);
-PG_FUNCTION_INFO_V1(prefixroute_store_body);
 PG_FUNCTION_INFO_V1(prefixroute_vouch_for_bounds);
 PG_FUNCTION_INFO_V1(prefixroute_restore_foreign_key);
 
@@ -38,22 +37,15 @@ prefixroute_check_body(PG_FUNCTION_ARGS)
 	PG_RETURN_VOID();
 }
 
-/*
- * _store_body(function regprocedure, body text)
- *
- * CREATE OR REPLACE would trip the guard, since a rule is three functions.
- */
-Datum
-prefixroute_store_body(PG_FUNCTION_ARGS)
+/* CREATE OR REPLACE would trip the guard, since a rule is three functions. */
+void
+store_rule_body(Oid function, Datum body)
 {
-	Oid function = PG_GETARG_OID(0);
 	int column = Anum_pg_proc_prosrc;
-	Datum body = PointerGetDatum(PG_GETARG_TEXT_P(1));
 	bool isnull = false;
 	Relation catalog;
 	HeapTuple tuple;
 
-	require_superuser();
 	(void) rule_function(function, false);
 	DirectFunctionCall1(prefixroute_check_body, body);
 
@@ -67,7 +59,6 @@ prefixroute_store_body(PG_FUNCTION_ARGS)
 	InvokeObjectPostAlterHook(ProcedureRelationId, function, 0);
 	table_close(catalog, RowExclusiveLock);
 	CommandCounterIncrement();
-	PG_RETURN_VOID();
 }
 
 /*

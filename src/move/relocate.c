@@ -13,18 +13,15 @@
 #include "catalog/pg_type.h"
 #include "executor/execPartition.h"
 #include "executor/executor.h"
-#include "executor/spi.h"
 #include "miscadmin.h"
+#include "utils/array.h"
 #include "utils/builtins.h"
-#include "utils/guc.h"
 #include "utils/rel.h"
 #include "utils/snapmgr.h"
 
 #include "move.h"
 
-PG_FUNCTION_INFO_V1(prefixroute_relocate);
-
-#define BATCH_ROWS 1000
+PG_FUNCTION_INFO_V1(prefixroute_replace_rule);
 
 typedef struct Relocation
 {
@@ -33,7 +30,6 @@ typedef struct Relocation
 	ModifyTableState *modify;
 	PartitionTupleRouting *routing;
 	TupleTableSlot *row; /* in the table's column order */
-	int64 moved;
 
 	/* The leaf being read. */
 	Relation leaf;
@@ -87,22 +83,6 @@ open_leaf(Relocation *state, Oid leaf)
 	state->leaf_row = table_slot_create(state->leaf, NULL);
 }
 
-/* Index expressions run as the owner, as they do for VACUUM and REINDEX. */
-static void
-index_row(Relocation *state, ResultRelInfo *target, TupleTableSlot *row)
-{
-	int level = NewGUCNestLevel();
-	int security;
-	Oid user;
-
-	GetUserIdAndSecContext(&user, &security);
-	SetUserIdAndSecContext(target->ri_RelationDesc->rd_rel->relowner,
-						   security | SECURITY_RESTRICTED_OPERATION);
-	list_free(insert_index_tuples(target, row, state->estate));
-	AtEOXact_GUC(false, level);
-	SetUserIdAndSecContext(user, security);
-}
-
 static void
 relocate_row(Relocation *state, ItemPointer tid)
 {
@@ -131,53 +111,34 @@ relocate_row(Relocation *state, ItemPointer tid)
 	simple_table_tuple_delete(state->leaf, tid, estate->es_snapshot);
 	table_tuple_insert(target->ri_RelationDesc, row, estate->es_output_cid, 0, NULL);
 	if (target->ri_NumIndices > 0)
-		index_row(state, target, row);
-	state->moved++;
+		list_free(insert_index_tuples(target, row, estate));
 }
 
-/*
- * _relocate(tbl regclass, cursor refcursor) returns bigint
- *
- * The cursor gives the (tableoid, ctid) of the rows that may have to move.  It
- * was opened before the rule changed, so it looks where they were.
- */
-Datum
-prefixroute_relocate(PG_FUNCTION_ARGS)
+static void
+relocate_table(Oid table, Tuplestorestate *places, TupleDesc columns)
 {
-	Relocation state;
-	Portal cursor;
+	Relocation state = begin_relocation(table);
+	TupleTableSlot *place =
+		ExecInitExtraTupleSlot(state.estate, columns, &TTSOpsMinimalTuple);
+	Caller caller = become_owner(state.table);
 	int64 seen = 0;
 
-	require_superuser();
-	SPI_connect();
-	cursor = SPI_cursor_find(text_to_cstring(PG_GETARG_TEXT_PP(1)));
-	if (cursor == NULL || cursor->tupDesc == NULL ||
-		SPI_gettypeid(cursor->tupDesc, 2) != TIDOID)
-		elog(ERROR, "no cursor of row identifiers");
-
-	state = begin_relocation(PG_GETARG_OID(0));
-	for (SPI_cursor_fetch(cursor, true, BATCH_ROWS); SPI_processed > 0;
-		 SPI_cursor_fetch(cursor, true, BATCH_ROWS))
+	while (tuplestore_gettupleslot(places, true, false, place))
 	{
-		SPITupleTable *batch = SPI_tuptable;
+		bool isnull;
+		Oid leaf = DatumGetObjectId(slot_getattr(place, 1, &isnull));
+		Datum tid = slot_getattr(place, 2, &isnull);
+		MemoryContext context;
 
-		for (uint64 i = 0; i < batch->numvals; i++)
-		{
-			bool isnull;
-			Datum leaf = SPI_getbinval(batch->vals[i], batch->tupdesc, 1, &isnull);
-			Datum tid = SPI_getbinval(batch->vals[i], batch->tupdesc, 2, &isnull);
-			MemoryContext caller;
-
-			if (state.leaf == NULL ||
-				RelationGetRelid(state.leaf) != DatumGetObjectId(leaf))
-				open_leaf(&state, DatumGetObjectId(leaf));
-			ResetPerTupleExprContext(state.estate);
-			caller = MemoryContextSwitchTo(GetPerTupleMemoryContext(state.estate));
-			relocate_row(&state, (ItemPointer) DatumGetPointer(tid));
-			MemoryContextSwitchTo(caller);
-			progress_rows("moving", state.table, ++seen);
-		}
-		SPI_freetuptable(batch);
+		if (isnull)
+			elog(ERROR, "a row has no identifier");
+		if (state.leaf == NULL || RelationGetRelid(state.leaf) != leaf)
+			open_leaf(&state, leaf);
+		ResetPerTupleExprContext(state.estate);
+		context = MemoryContextSwitchTo(GetPerTupleMemoryContext(state.estate));
+		relocate_row(&state, (ItemPointer) DatumGetPointer(tid));
+		MemoryContextSwitchTo(context);
+		progress_rows("moving", state.table, ++seen);
 	}
 
 	close_leaf(&state);
@@ -185,8 +146,61 @@ prefixroute_relocate(PG_FUNCTION_ARGS)
 	ExecCleanupTupleRouting(state.modify, state.routing);
 	UnregisterSnapshot(state.estate->es_snapshot);
 	FreeExecutorState(state.estate);
+	resume_caller(caller);
 	table_close(state.table, NoLock);
-	SPI_cursor_close(cursor);
-	SPI_finish();
-	PG_RETURN_INT64(state.moved);
+}
+
+/* Raises for a NULL element. */
+static int
+oid_elements(ArrayType *array, Datum **elements)
+{
+	int count;
+
+	deconstruct_array(array, ARR_ELEMTYPE(array), sizeof(Oid), true, TYPALIGN_INT,
+					  elements, NULL, &count);
+	return count;
+}
+
+/*
+ * _replace_rule(functions regprocedure[], body text, tables regclass[], queries text[])
+ *
+ * Each table's query gives the (tableoid, ctid) of the rows that may have to move.
+ * They all run before the rule changes, so they look where the rows were.  Their
+ * results are not in cursors, which the code of one table's owner could advance.
+ */
+Datum
+prefixroute_replace_rule(PG_FUNCTION_ARGS)
+{
+	Datum *functions;
+	Datum *tables;
+	Datum *queries;
+	int function_count = oid_elements(PG_GETARG_ARRAYTYPE_P(0), &functions);
+	int table_count = oid_elements(PG_GETARG_ARRAYTYPE_P(2), &tables);
+	int query_count;
+	Tuplestorestate **places = palloc(table_count * sizeof(Tuplestorestate *));
+	TupleDesc columns = CreateTemplateTupleDesc(2);
+
+	require_superuser();
+	deconstruct_array(PG_GETARG_ARRAYTYPE_P(3), TEXTOID, -1, false, TYPALIGN_INT,
+					  &queries, NULL, &query_count);
+	if (query_count != table_count)
+		elog(ERROR, "each table needs one query");
+	TupleDescInitEntry(columns, 1, "leaf", OIDOID, -1, 0);
+	TupleDescInitEntry(columns, 2, "tid", TIDOID, -1, 0);
+
+	for (int i = 0; i < table_count; i++)
+	{
+		places[i] = tuplestore_begin_heap(false, false, work_mem);
+		read_as_owner(DatumGetObjectId(tables[i]), TextDatumGetCString(queries[i]),
+					  places[i], columns);
+	}
+	for (int i = 0; i < function_count; i++)
+		store_rule_body(DatumGetObjectId(functions[i]),
+						PointerGetDatum(PG_GETARG_TEXT_P(1)));
+	for (int i = 0; i < table_count; i++)
+	{
+		relocate_table(DatumGetObjectId(tables[i]), places[i], columns);
+		tuplestore_end(places[i]);
+	}
+	PG_RETURN_VOID();
 }

@@ -43,11 +43,12 @@ CREATE FUNCTION prefixroute._check_body(body text) RETURNS void
 CREATE FUNCTION prefixroute._base(hash_function oid, prefix text) RETURNS numeric
     LANGUAGE c STABLE STRICT PARALLEL SAFE AS 'MODULE_PATHNAME', 'prefixroute_base';
 
-CREATE FUNCTION prefixroute._store_body(function oid, body text) RETURNS void
-    LANGUAGE c VOLATILE STRICT PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'prefixroute_store_body';
+CREATE FUNCTION prefixroute._read_as_owner(tbl regclass, query text) RETURNS SETOF record
+    LANGUAGE c VOLATILE STRICT PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'prefixroute_read_as_owner';
 
-CREATE FUNCTION prefixroute._relocate(tbl regclass, rows refcursor) RETURNS bigint
-    LANGUAGE c VOLATILE STRICT PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'prefixroute_relocate';
+CREATE FUNCTION prefixroute._replace_rule(functions regprocedure[], body text, tables regclass[],
+                                          queries text[]) RETURNS void
+    LANGUAGE c VOLATILE STRICT PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'prefixroute_replace_rule';
 
 -- Some tables and all their partitions, parents first.  Takes no lock.
 CREATE FUNCTION prefixroute._with_partitions(tables regclass[]) RETURNS regclass[]

@@ -114,44 +114,37 @@ CREATE FUNCTION prefixroute._changed_body(body jsonb, changes jsonb) RETURNS jso
          WHERE merged <> '{}'
         HAVING count(*) > 0), '{}');
 
--- The rows of some prefixes, which are the parameter $1.
-CREATE FUNCTION prefixroute._prefix_rows(tbl regclass, OUT prefix_sql text, OUT from_sql text)
+-- Parts of a query for the rows of some prefixes.
+CREATE FUNCTION prefixroute._prefix_rows(tbl regclass, prefixes text[], OUT prefix_sql text, OUT from_sql text)
     LANGUAGE sql STABLE STRICT PARALLEL RESTRICTED
 BEGIN ATOMIC
-    SELECT prefix, format('FROM %s t WHERE %s = ANY ($1)', tbl, prefix)
+    SELECT prefix, format('FROM %s t WHERE %s = ANY (%L::text[])', tbl, prefix, prefixes)
       FROM prefixroute._routing(tbl) r,
            format('%s.%I(t.%I)', r.rule_schema::regnamespace, r.rule_name, r.key_column) prefix;
 END;
 
 CREATE FUNCTION prefixroute._plan_relocation(tbl regclass, prefixes text[], hash_function oid,
                                              body text) RETURNS prefixroute.step[]
-    LANGUAGE plpgsql VOLATILE STRICT PARALLEL UNSAFE
+    LANGUAGE sql VOLATILE STRICT PARALLEL UNSAFE
     SET search_path = pg_catalog, pg_temp SET jit = off
-AS $$
-DECLARE
-    source record := prefixroute._prefix_rows(tbl);
-    steps prefixroute.step[];
-BEGIN
-    EXECUTE format($query$
-        SELECT ARRAY(
-            SELECT (NULL, 'move', $2, prefix, leaf, target, count(*), sum(bytes), NULL)::prefixroute.step
-              FROM (SELECT %s COLLATE "C", t.tableoid::regclass, pg_column_size(t.*),
-                           prefixroute._expected($2, t.tableoid, t.%I, $3, $4)
-                      %s OFFSET 0) r (prefix, leaf, bytes, target)
-             WHERE target IS DISTINCT FROM leaf
-             GROUP BY prefix, leaf, target ORDER BY prefix, leaf::text, target::text)
-        $query$, source.prefix_sql, (prefixroute._routing(tbl)).key_column, source.from_sql)
-        INTO steps USING prefixes, tbl, hash_function, body;
-    RETURN steps;
-END
-$$;
+    RETURN ARRAY(
+        SELECT (NULL, 'move', tbl, m.prefix, m.leaf, m.target, m.rows, m.bytes, NULL)::prefixroute.step
+          FROM prefixroute._prefix_rows(tbl, prefixes) source, prefixroute._read_as_owner(tbl, format($query$
+                   SELECT prefix, leaf, target, count(*), sum(bytes)
+                     FROM (SELECT %s COLLATE "C", t.tableoid::regclass, pg_column_size(t.*),
+                                  prefixroute._expected(%L, t.tableoid, t.%I, %s, %L)
+                             %s OFFSET 0) r (prefix, leaf, bytes, target)
+                    WHERE target IS DISTINCT FROM leaf GROUP BY prefix, leaf, target
+                   $query$, source.prefix_sql, tbl::oid, (prefixroute._routing(tbl)).key_column,
+                   hash_function, body, source.from_sql))
+               m (prefix text, leaf regclass, target regclass, rows bigint, bytes bigint)
+         ORDER BY m.prefix COLLATE "C", m.leaf::text, m.target::text);
 
 -- Applies changes to a rule that _begin_rule_change() returned.
 CREATE FUNCTION prefixroute._change_overrides(rule prefixroute._rules, changes jsonb, dry_run boolean)
     RETURNS prefixroute.step[]
     LANGUAGE plpgsql VOLATILE CALLED ON NULL INPUT PARALLEL UNSAFE
-    SET search_path = pg_catalog, pg_temp SET plan_cache_mode = force_custom_plan
-    SET cursor_tuple_fraction = 1 SET jit = off
+    SET search_path = pg_catalog, pg_temp SET jit = off
 AS $$
 DECLARE
     body constant jsonb := prefixroute._changed_body(rule.body::jsonb, changes);
@@ -160,8 +153,6 @@ DECLARE
     tables regclass[] := prefixroute._tables_of_rule(rule.opclass);
     tops regclass[];
     steps prefixroute.step[] := '{}'::prefixroute.step[];
-    cursors refcursor[] := '{}'::refcursor[];
-    rows refcursor;
     tbl regclass;
 BEGIN
     IF body = rule.body::jsonb THEN
@@ -190,19 +181,14 @@ BEGIN
         RETURN steps;
     END IF;
 
-    FOREACH tbl IN ARRAY tops LOOP
-        rows := NULL;
-        OPEN rows NO SCROLL FOR
-            EXECUTE 'SELECT t.tableoid, t.ctid ' || (prefixroute._prefix_rows(tbl)).from_sql
-            USING prefixes;
-        cursors := cursors || rows;
-    END LOOP;
-    PERFORM prefixroute._store_body(format('%s.%I(%s)', rule.schema::regnamespace, rule.name || suffix,
-                                           arguments)::regprocedure, body::text)
-       FROM (VALUES ('', 'text'), ('_hash', 'text, bigint'), ('_probe', 'text, internal'))
-            part (suffix, arguments);
+    PERFORM prefixroute._replace_rule(
+        ARRAY(SELECT format('%s.%I(%s)', rule.schema::regnamespace, rule.name || suffix, arguments)::regprocedure
+                FROM (VALUES ('', 'text'), ('_hash', 'text, bigint'), ('_probe', 'text, internal'))
+                     part (suffix, arguments)),
+        body::text, tops,
+        ARRAY(SELECT 'SELECT t.tableoid, t.ctid ' || (prefixroute._prefix_rows(t, prefixes)).from_sql
+                FROM unnest(tops) t));
     PERFORM prefixroute._mark_moved(t) FROM unnest(tables) t;
-    PERFORM prefixroute._relocate(t, c) FROM unnest(tops, cursors) pairs (t, c);
     RETURN steps;
 END
 $$;

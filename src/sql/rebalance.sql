@@ -5,22 +5,21 @@
 CREATE TYPE prefixroute._load AS (rows numeric, prefixes text[], sizes bigint[]);
 
 CREATE FUNCTION prefixroute._loads(tables regclass[], body jsonb) RETURNS prefixroute._load[]
-    LANGUAGE plpgsql STABLE STRICT PARALLEL UNSAFE
+    LANGUAGE sql VOLATILE STRICT PARALLEL UNSAFE
     SET search_path = pg_catalog, pg_temp SET enable_partitionwise_aggregate = off SET jit = off
-AS $$
-DECLARE
-    loads prefixroute._load[];
-BEGIN
-    EXECUTE format($query$
+    RETURN (
         WITH leaves AS (
             SELECT below.relid::oid AS leaf, b.ordinality AS place
-              FROM unnest($1) t, prefixroute._bounds(t) WITH ORDINALITY b, pg_partition_tree(b.partition) below
+              FROM unnest(tables) t, prefixroute._bounds(t) WITH ORDINALITY b, pg_partition_tree(b.partition) below
+        ), counted AS MATERIALIZED (
+            SELECT c.* FROM unnest(tables) t, prefixroute._read_as_owner(t, format(
+                'SELECT prefix COLLATE "C", leaf, count(*) FROM (%s) r (leaf, prefix) GROUP BY 1, 2',
+                prefixroute._table_rows(t, NULL))) c (prefix text COLLATE "C", leaf oid, n bigint)
         ), sizes AS (
             SELECT place, prefix, sum(n)::bigint AS n,
                    prefix IS NOT NULL AND octet_length(prefix) <= 1024
-                   AND coalesce($2->'overrides'->prefix->'span', $2->'span') = '0' AS movable
-              FROM (SELECT prefix COLLATE "C", leaf, count(*) AS n FROM (%s) r (leaf, prefix) GROUP BY 1, 2) counted
-              JOIN leaves USING (leaf) GROUP BY place, prefix
+                   AND coalesce(body->'overrides'->prefix->'span', body->'span') = '0' AS movable
+              FROM counted JOIN leaves USING (leaf) GROUP BY place, prefix
         ), ranked AS (
             SELECT *, row_number() OVER (PARTITION BY place ORDER BY n DESC, prefix) <= 2000 AND movable AS kept
               FROM sizes)
@@ -28,13 +27,7 @@ BEGIN
             SELECT (coalesce(sum(n), 0), coalesce(array_agg(prefix ORDER BY n DESC, prefix) FILTER (WHERE kept), '{}'),
                     coalesce(array_agg(n ORDER BY n DESC, prefix) FILTER (WHERE kept), '{}'))::prefixroute._load
               FROM (SELECT DISTINCT place FROM leaves) places LEFT JOIN ranked USING (place)
-             GROUP BY place ORDER BY place)
-        $query$, (SELECT string_agg(format('SELECT l, p COLLATE "C" FROM (%s) r (l, p)', prefixroute._table_rows(t, NULL)),
-                                    ' UNION ALL ') FROM unnest(tables) t))
-        INTO loads USING tables, body;
-    RETURN loads;
-END
-$$;
+             GROUP BY place ORDER BY place));
 
 -- The span that brings each lane of a prefix down to half a mean partition.
 CREATE FUNCTION prefixroute._span_for(rows numeric, mean numeric, partitions integer) RETURNS integer
