@@ -48,6 +48,15 @@ SELECT prefixroute._replace_rule('{}', '', '{}', '{}');
 RESET ROLE;
 SELECT * FROM prefixroute._read_as_owner('theirs', 'SELECT n FROM mine') r (n int);
 
+-- A function that shares a rule's name, and fits a varchar key better, is not the rule.
+CALL test.make('varying', 'own', 3, 'TABLE keys', 'varchar');
+SET ROLE regress_prefixroute_stranger;
+CREATE FUNCTION own(varchar) RETURNS text LANGUAGE sql RETURN 'other';
+RESET ROLE;
+SELECT count(*) > 0 FROM prefixroute.set_span('own', 'hot', 1);
+SELECT count(*) FROM prefixroute.verify('varying');
+SELECT prefix FROM prefixroute.top_prefixes('varying', 1);
+
 RESET search_path;
 CALL test.drop_schema('mp');
 DROP ROLE regress_prefixroute_stranger;

@@ -44,7 +44,7 @@ BEGIN
         RAISE EXCEPTION 'cannot sample table %, which has foreign partitions', tbl
             USING ERRCODE = 'feature_not_supported', HINT = 'Leave out "sample".';
     END IF;
-    RETURN format('SELECT t.tableoid, %s.%I(t.%I) FROM %s t %s',
+    RETURN format('SELECT t.tableoid, %s.%I(t.%I::pg_catalog.text) FROM %s t %s',
                   routing.rule_schema::regnamespace, routing.rule_name, routing.key_column, tbl,
                   CASE WHEN sampled THEN format('TABLESAMPLE pg_catalog.bernoulli (%s)', sample) END);
 END

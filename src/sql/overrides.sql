@@ -120,7 +120,7 @@ CREATE FUNCTION prefixroute._prefix_rows(tbl regclass, prefixes text[], OUT pref
 BEGIN ATOMIC
     SELECT prefix, format('FROM %s t WHERE %s = ANY (%L::text[])', tbl, prefix, prefixes)
       FROM prefixroute._routing(tbl) r,
-           format('%s.%I(t.%I)', r.rule_schema::regnamespace, r.rule_name, r.key_column) prefix;
+           format('%s.%I(t.%I::text)', r.rule_schema::regnamespace, r.rule_name, r.key_column) prefix;
 END;
 
 CREATE FUNCTION prefixroute._plan_relocation(tbl regclass, prefixes text[], hash_function oid,
