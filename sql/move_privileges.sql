@@ -57,6 +57,25 @@ SELECT count(*) > 0 FROM prefixroute.set_span('own', 'hot', 1);
 SELECT count(*) FROM prefixroute.verify('varying');
 SELECT prefix FROM prefixroute.top_prefixes('varying', 1);
 
+-- A superuser does not rebuild what would run the code of a role whose table it did not name.
+CALL test.make('named', 'prefixroute.slash_prefix', 1, 'TABLE keys');
+GRANT REFERENCES ON named TO regress_prefixroute_stranger;
+SET ROLE regress_prefixroute_stranger;
+CALL test.make('lookalike', 'prefixroute.slash_prefix', 1, 'TABLE keys');
+ALTER TABLE lookalike_p1_0 ADD CONSTRAINT trapped CHECK (n >= trap());
+CREATE TABLE referring (fk text COLLATE "C" REFERENCES named, n int) PARTITION BY LIST ((n + trap()));
+CREATE DOMAIN trapped AS integer CHECK (VALUE >= trap());
+CREATE VIEW constant AS SELECT '{1}'::trapped[] FROM named;
+CREATE VIEW harmless AS SELECT trap() FROM named;
+RESET ROLE;
+SELECT prefixroute.resize('named', 2);
+SELECT prefixroute.convert_table('named', 'key', 'prefix', 2);
+DROP TABLE referring;
+DROP VIEW constant;
+ALTER TABLE lookalike_p1_0 DROP CONSTRAINT trapped;
+SELECT DISTINCT tbl FROM prefixroute.resize('named', 2) ORDER BY 1;
+SELECT count(*) FROM prefixroute.convert_table('named', 'key', 'prefix', 2);
+
 RESET search_path;
 CALL test.drop_schema('mp');
 DROP ROLE regress_prefixroute_stranger;

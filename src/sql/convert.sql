@@ -169,7 +169,7 @@ BEGIN
     sources := ARRAY(SELECT m FROM unnest(members) m JOIN pg_class c ON c.oid = m WHERE c.relkind = 'r' ORDER BY m);
     reattach := prefixroute._keeps_placement(tbl, key_column, rule.hash_function, partitions);
     PERFORM prefixroute._refuse(format('convert table %s', tbl),
-        prefixroute._convert_obstacles(tbl, key)
+        prefixroute._convert_obstacles(tbl, key) || prefixroute._trust_obstacles(tbl, ARRAY[tbl], true)
         || CASE WHEN reattach THEN prefixroute._rebuild_obstacles(ARRAY[tbl], ARRAY[tbl])
                 ELSE prefixroute._rebuild_obstacles(ARRAY[tbl], members)
                      || ARRAY(SELECT prefixroute._publication_obstacles(tbl))

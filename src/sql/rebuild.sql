@@ -107,6 +107,46 @@ CREATE FUNCTION prefixroute._rebuild_obstacles(tables regclass[], dropped regcla
           FROM going JOIN pg_depend d ON d.classid = 'pg_class'::regclass AND d.objid = old
          WHERE d.deptype = 'e');
 
+-- Naming a table in DDL trusts its owner, whose functions may then run as the caller.  A
+-- move also redefines objects of other roles, who need no privilege to join a colocation
+-- group or to put a view on a table.  A superuser must not run their code, which parsing a
+-- constant of their type, or simplifying an expression, would do.
+CREATE FUNCTION prefixroute._trust_obstacles(named regclass, tables regclass[], repoints boolean)
+    RETURNS text[]
+    LANGUAGE sql STABLE STRICT PARALLEL RESTRICTED
+    RETURN ARRAY(
+        WITH others AS MATERIALIZED (
+            SELECT unnest(prefixroute._with_partitions(array_remove(tables, named)))::oid AS member
+        ), objects (classid, objid, is_only_parsed) AS (
+            SELECT d.classid, d.objid, false
+              FROM others JOIN pg_depend d ON d.refclassid = 'pg_class'::regclass AND d.refobjid = member
+             WHERE d.deptype = 'a' AND d.classid <> 'pg_attrdef'::regclass
+            UNION
+            SELECT 'pg_class'::regclass, i.indexrelid, false FROM others JOIN pg_index i ON i.indrelid = member
+            UNION
+            SELECT 'pg_class'::regclass, p.partrelid, false
+              FROM prefixroute._foreign_keys(tables) f, unnest(prefixroute._with_partitions(ARRAY[f.referencing])) t
+              JOIN pg_partitioned_table p ON p.partrelid = t
+             WHERE t <> ALL (prefixroute._with_partitions(ARRAY[named]))
+            UNION
+            SELECT d.classid, d.objid, true FROM prefixroute._dependents(ARRAY[named]) d WHERE repoints)
+        SELECT format('Redefining %s could run code of role %s as a superuser, through %s.',
+                      pg_describe_object(o.classid, o.objid, 0), code.owner::regrole,
+                      pg_describe_object(d.refclassid, d.refobjid, 0))
+          FROM objects o JOIN pg_depend d ON d.classid = o.classid AND d.objid = o.objid AND d.objsubid = 0,
+               LATERAL (SELECT t.typowner FROM pg_type t
+                         WHERE d.refclassid = 'pg_type'::regclass AND t.oid = d.refobjid AND t.typtype <> 'e'
+                        UNION ALL
+                        SELECT p.proowner FROM pg_proc p
+                         WHERE d.refclassid = 'pg_proc'::regclass AND p.oid = d.refobjid
+                           AND p.prorettype <> 'trigger'::regtype AND NOT is_only_parsed
+                        UNION ALL
+                        SELECT p.oprowner FROM pg_operator p
+                         WHERE d.refclassid = 'pg_operator'::regclass AND p.oid = d.refobjid
+                           AND NOT is_only_parsed) code (owner)
+         WHERE (SELECT r.rolsuper FROM pg_roles r WHERE r.rolname = current_user)
+           AND NOT pg_has_role(code.owner, (SELECT c.relowner FROM pg_class c WHERE c.oid = named), 'MEMBER'));
+
 -- Leaves whose rows are about to be mixed must be alike, but for their tablespaces,
 -- schemas and comments: there is no right way to merge their grants or triggers.
 CREATE FUNCTION prefixroute._merge_obstacles(leaves regclass[]) RETURNS text[]

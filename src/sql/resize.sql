@@ -61,7 +61,7 @@ CREATE FUNCTION prefixroute._reshape_obstacles(tbl regclass, new_modulus integer
               FROM (SELECT coalesce(array_agg(o.partition), '{}'), bool_or(new_modulus % o.modulus <> 0)
                       FROM prefixroute._old_leaves(tbl, new_modulus, only_bounds) o) old (leaves, merges));
 
-CREATE FUNCTION prefixroute._reshape(tables regclass[], action text, new_modulus integer,
+CREATE FUNCTION prefixroute._reshape(named regclass, tables regclass[], action text, new_modulus integer,
                                      only_bounds integer[], dry_run boolean)
     RETURNS SETOF prefixroute.step
     LANGUAGE plpgsql VOLATILE CALLED ON NULL INPUT PARALLEL UNSAFE
@@ -75,7 +75,7 @@ DECLARE
     all_steps prefixroute.step[] := '{}'::prefixroute.step[];
     swap text[] := '{}'::text[];
 BEGIN
-    PERFORM prefixroute._refuse(action, ARRAY(
+    PERFORM prefixroute._refuse(action, prefixroute._trust_obstacles(named, tables, false) || ARRAY(
         SELECT unnest(prefixroute._reshape_obstacles(t, new_modulus, only_bounds)) FROM unnest(tables) t));
 
     FOR routing IN SELECT r.* FROM prefixroute._routed r WHERE r.tbl = ANY (tables) ORDER BY r.tbl LOOP
@@ -121,7 +121,7 @@ CREATE FUNCTION prefixroute.resize(tbl regclass, partitions integer, dry_run boo
     SET search_path = pg_catalog, pg_temp
 BEGIN ATOMIC
     SELECT prefixroute._check_partition_count(partitions);
-    SELECT * FROM prefixroute._reshape(prefixroute._begin_group_move(tbl, dry_run),
+    SELECT * FROM prefixroute._reshape(tbl, prefixroute._begin_group_move(tbl, dry_run),
                                        format('resize table %s', tbl), partitions, NULL, dry_run);
 END;
 COMMENT ON FUNCTION prefixroute.resize IS
@@ -162,8 +162,8 @@ BEGIN
                                   old.modulus * ways, clash),
                   HINT = 'Split it as the others were split, or use prefixroute.resize().';
     END IF;
-    RETURN QUERY SELECT * FROM prefixroute._reshape(tables, format('split partition %s', leaf), old.modulus * ways,
-                                                    ARRAY[old.modulus, old.remainder], dry_run);
+    RETURN QUERY SELECT * FROM prefixroute._reshape(tbl, tables, format('split partition %s', leaf),
+                                                    old.modulus * ways, ARRAY[old.modulus, old.remainder], dry_run);
 END
 $$;
 COMMENT ON FUNCTION prefixroute.split_partition IS
