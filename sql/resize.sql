@@ -131,6 +131,16 @@ INSERT INTO child VALUES ('t1:x', 't1:none');
 SELECT test.sqlstate($$SELECT prefixroute.resize('parent', 2)$$);
 ROLLBACK;
 
+-- Nor must those owed on a partition at the far end of a foreign key.
+BEGIN;
+CREATE TABLE far (n int PRIMARY KEY) PARTITION BY LIST (n);
+CREATE TABLE far_all PARTITION OF far DEFAULT;
+INSERT INTO far VALUES (0);
+ALTER TABLE parent ADD FOREIGN KEY (n) REFERENCES far DEFERRABLE INITIALLY DEFERRED;
+DELETE FROM far;
+SELECT prefixroute.resize('parent', 2);
+ROLLBACK;
+
 TABLE health;
 DELETE FROM parent WHERE key LIKE 't1:%';
 SELECT (SELECT count(*) FROM child) AS children, (SELECT count(*) FROM outside) AS outside;

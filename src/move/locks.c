@@ -15,6 +15,7 @@
 #include "catalog/objectaddress.h"
 #include "catalog/pg_opclass.h"
 #include "commands/tablecmds.h"
+#include "commands/trigger.h"
 #include "miscadmin.h"
 #include "storage/lmgr.h"
 #include "storage/proc.h"
@@ -123,7 +124,7 @@ wait_for_lock(Oid relation, LOCKMODE mode, bool insist)
 /*
  * _lock(relation regclass, stop_reads boolean, insist boolean)
  *
- * Does nothing if the relation is gone, or if the caller neither owns it nor
+ * Takes no lock if the relation is gone, or if the caller neither owns it nor
  * may refer to it: dropping a foreign key would lock it just as strongly.
  */
 Datum
@@ -133,6 +134,12 @@ prefixroute_lock(PG_FUNCTION_ARGS)
 	LOCKMODE mode = PG_GETARG_BOOL(1) ? AccessExclusiveLock : ExclusiveLock;
 	Relation relation;
 
+	/* Core forgets a deferred check whose trigger is dropped with its foreign key. */
+	if (AfterTriggerPendingOnRel(oid))
+		ereport(ERROR, errcode(ERRCODE_OBJECT_IN_USE),
+				errmsg("cannot move rows while \"%s\" has pending trigger events",
+					   get_rel_name(oid)),
+				errhint("Run SET CONSTRAINTS ALL IMMEDIATE first."));
 	if (get_rel_relkind(oid) == '\0' ||
 		!(table_ownercheck(oid, GetUserId()) ||
 		  pg_class_aclcheck(oid, GetUserId(), ACL_REFERENCES) == ACLCHECK_OK))

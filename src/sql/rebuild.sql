@@ -239,8 +239,8 @@ CREATE FUNCTION prefixroute._swap(tables regclass[], statements text[], lock_fir
     LANGUAGE sql VOLATILE STRICT PARALLEL UNSAFE
     RETURN (WITH keys AS MATERIALIZED (SELECT * FROM prefixroute._foreign_keys(tables))
             SELECT prefixroute._run_locked(
-                lock_first || tables || ARRAY(SELECT unnest(ARRAY[k.referencing, k.referenced]) FROM keys k)
-                           || prefixroute._with_partitions(tables),
+                lock_first || tables || prefixroute._with_partitions(
+                    tables || ARRAY(SELECT unnest(ARRAY[k.referencing, k.referenced]) FROM keys k)),
                 true,
                 ARRAY(SELECT k.drop_sql FROM keys k) || statements
                     || ARRAY(SELECT unnest(k.restore_sql) FROM keys k)));
