@@ -103,6 +103,7 @@ CREATE FUNCTION prefixroute._succession_ddl(tbl regclass, successor text) RETURN
             || format('ALTER TABLE %s RENAME TO %I', successor, c.relname)
             || prefixroute._index_ddl(tbl, c.relnamespace, c.relname, false)
             || prefixroute._sequence_ddl(tbl)
+            || prefixroute._privilege_ddl(tbl, tbl::text)
             || prefixroute._access_ddl(tbl, c.relnamespace, c.relname, false)
             || ARRAY(SELECT r.statement
                        FROM prefixroute._dependents(ARRAY[tbl]) d, prefixroute._repoint(d.classid, d.objid) r)
@@ -114,6 +115,14 @@ CREATE FUNCTION prefixroute._succession_ddl(tbl regclass, successor text) RETURN
             || format('DROP TABLE %s.%I', c.relnamespace::regnamespace, aside)
             || format('SELECT prefixroute._mark_moved(%L)', tbl)
           FROM pg_class c, concat('prefixroute_old_', c.oid) aside WHERE c.oid = tbl);
+
+-- Runs once reads have stopped.  Until then grants and functions can still change.
+CREATE FUNCTION prefixroute._succeed(tbl regclass, successor text) RETURNS void
+    LANGUAGE sql VOLATILE STRICT PARALLEL UNSAFE
+BEGIN ATOMIC
+    SELECT prefixroute._refuse(format('convert table %s', tbl), prefixroute._trust_obstacles(tbl, ARRAY[tbl], true)),
+           prefixroute._run(prefixroute._succession_ddl(tbl, successor));
+END;
 
 -- Is every row of a hash-partitioned table already where the rule would put it?
 CREATE FUNCTION prefixroute._keeps_placement(tbl regclass, key_column name, hash_function oid,
@@ -188,6 +197,7 @@ BEGIN
                                                      coalesce(sources[1 + r % nullif(cardinality(sources), 0)], tbl))
                           FROM generate_series(0, partitions - 1) r);
         steps := prefixroute._copy_steps(tbl, key_column, sources, leaves, rule.hash_function);
+        before := ARRAY[format('SELECT prefixroute._grant_leaves(%L)', leaves)];
         after := ARRAY(SELECT unnest(prefixroute._inherited_trigger_ddl(l.model, prefixroute._qualified(l)))
                          FROM unnest(leaves) l);
     END IF;
@@ -203,7 +213,7 @@ BEGIN
         END IF;
         -- A query locks a view before its table, so we do as well.
         PERFORM prefixroute._swap(
-            ARRAY[tbl], before || prefixroute._succession_ddl(tbl, successor) || after,
+            ARRAY[tbl], before || format('SELECT prefixroute._succeed(%L, %L)', tbl, successor) || after,
             ARRAY(SELECT r.relation FROM prefixroute._dependents(ARRAY[tbl]) d,
                                          prefixroute._repoint(d.classid, d.objid) r WHERE r.relation IS NOT NULL));
     END IF;

@@ -157,6 +157,7 @@ CREATE FUNCTION prefixroute._merge_obstacles(leaves regclass[]) RETURNS text[]
                 SELECT replace(s, format('(LIKE %s ', leaf), '(LIKE ')
                   FROM unnest(prefixroute._create_ddl(leaf, 'pg_catalog.leaf')
                               || prefixroute._index_ddl(leaf, 'pg_catalog', 'leaf', true)
+                              || prefixroute._privilege_ddl(leaf, 'pg_catalog.leaf')
                               || prefixroute._access_ddl(leaf, 'pg_catalog', 'leaf', true)
                               || prefixroute._inherited_trigger_ddl(leaf, 'pg_catalog.leaf')) s
                  WHERE s !~ '^(SET LOCAL|COMMENT) '
@@ -232,6 +233,16 @@ BEGIN
     END LOOP;
 END
 $$;
+
+-- For the swap, since no weaker lock keeps GRANT and REVOKE from the old leaves.
+CREATE FUNCTION prefixroute._grant_leaves(leaves prefixroute._new_leaf[]) RETURNS void
+    LANGUAGE sql VOLATILE STRICT PARALLEL UNSAFE
+    RETURN prefixroute._run(ARRAY(
+        SELECT unnest(prefixroute._privilege_ddl(l.model, prefixroute._qualified(l)))
+          FROM unnest(leaves) l JOIN pg_class c ON c.oid = l.model
+         WHERE l.model <> l.tbl
+           AND (c.relacl IS NOT NULL
+                OR EXISTS (SELECT FROM pg_attribute a WHERE a.attrelid = c.oid AND a.attacl IS NOT NULL))));
 
 -- Stops reads and runs the statements, with the tables' foreign keys out of the way.
 CREATE FUNCTION prefixroute._swap(tables regclass[], statements text[], lock_first regclass[] DEFAULT '{}')

@@ -99,7 +99,7 @@ BEGIN
         PERFORM prefixroute._build_leaves(leaves, steps, routing.key_column, r.hash_function)
            FROM prefixroute._rules r WHERE r.opclass = routing.opclass;
         PERFORM prefixroute._run(ARRAY(SELECT 'ANALYZE ' || prefixroute._qualified(l) FROM unnest(leaves) l));
-        swap := swap
+        swap := swap || format('SELECT prefixroute._grant_leaves(%L)', leaves)
             || ARRAY(SELECT format('DROP TABLE %s', source) FROM unnest(sources) source)
             || ARRAY(SELECT unnest(prefixroute._attach_ddl(routing.tbl::text, prefixroute._qualified(l),
                                                            l.modulus, l.remainder)

@@ -149,17 +149,20 @@ CREATE FUNCTION prefixroute._enabling(state "char") RETURNS text
     RETURN CASE state WHEN 'D' THEN 'DISABLE' WHEN 'R' THEN 'ENABLE REPLICA'
                       WHEN 'A' THEN 'ENABLE ALWAYS' ELSE 'ENABLE' END;
 
--- Grants, row security, the table's own triggers, rules, statistics objects and comments.
+CREATE FUNCTION prefixroute._privilege_ddl(model regclass, target text) RETURNS text[]
+    LANGUAGE sql STABLE STRICT PARALLEL SAFE
+    RETURN (SELECT prefixroute._set_grants_ddl(target, c.relacl) FROM pg_class c WHERE c.oid = model)
+        || ARRAY(SELECT prefixroute._grant_ddl(target, a.attacl, a.attname) FROM pg_attribute a
+                  WHERE a.attrelid = model AND NOT a.attisdropped ORDER BY 1);
+
+-- Row security, the table's own triggers, rules, statistics objects and comments.
 CREATE FUNCTION prefixroute._access_ddl(model regclass, schema regnamespace, name text, is_leaf boolean)
     RETURNS text[]
     LANGUAGE sql STABLE STRICT PARALLEL RESTRICTED
     RETURN (SELECT array_remove(
-        ARRAY[prefixroute._set_grants_ddl(target, c.relacl),
-              prefixroute._comment_ddl('TABLE ' || target, 'pg_class', model),
+        ARRAY[prefixroute._comment_ddl('TABLE ' || target, 'pg_class', model),
               CASE WHEN c.relrowsecurity THEN format('ALTER TABLE %s ENABLE ROW LEVEL SECURITY', target) END,
               CASE WHEN c.relforcerowsecurity THEN format('ALTER TABLE %s FORCE ROW LEVEL SECURITY', target) END]
-        || ARRAY(SELECT prefixroute._grant_ddl(target, a.attacl, a.attname) FROM pg_attribute a
-                  WHERE a.attrelid = model AND NOT a.attisdropped ORDER BY 1)
         || ARRAY(SELECT prefixroute._comment_ddl(format('CONSTRAINT %I ON %s', k.conname, target),
                                                  'pg_constraint', k.oid)
                    FROM pg_constraint k WHERE k.conrelid = model AND k.contype = 'c' ORDER BY k.conname)
