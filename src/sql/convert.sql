@@ -141,6 +141,8 @@ CREATE FUNCTION prefixroute._convert_table(tbl regclass, key_column name, opclas
                                            dry_run boolean) RETURNS SETOF prefixroute.step
     LANGUAGE plpgsql VOLATILE CALLED ON NULL INPUT PARALLEL UNSAFE
     SET search_path = pg_catalog, pg_temp SET jit = off
+    -- Definitions pass through text, and must come back the same.
+    SET extra_float_digits = 3 SET DateStyle = ISO SET array_nulls = on SET xmloption = content
 AS $$
 DECLARE
     rule prefixroute._rules;

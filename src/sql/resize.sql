@@ -66,6 +66,8 @@ CREATE FUNCTION prefixroute._reshape(named regclass, tables regclass[], action t
     RETURNS SETOF prefixroute.step
     LANGUAGE plpgsql VOLATILE CALLED ON NULL INPUT PARALLEL UNSAFE
     SET search_path = pg_catalog, pg_temp SET jit = off
+    -- Definitions pass through text, and must come back the same.
+    SET extra_float_digits = 3 SET DateStyle = ISO SET array_nulls = on SET xmloption = content
 AS $$
 DECLARE
     routing prefixroute._routed;

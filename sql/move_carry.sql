@@ -1,0 +1,31 @@
+-- What a move must carry over exactly, or else refuse.
+CREATE SCHEMA mc;
+SET search_path = mc;
+SET client_min_messages = warning;
+\pset format unaligned
+\set SHOW_CONTEXT never
+
+-- Definitions pass through text, which the session's settings must not change.
+CREATE TABLE exact (key text, x float8 CHECK (x < '0.12345678901234566'),
+                    at timestamptz CHECK (at > '2020-01-01 00:00+00'), list text[] CHECK (list <> '{NULL}'),
+                    doc xml CHECK (coalesce(doc, 'fragment') IS NOT NULL));
+CREATE VIEW checks AS SELECT DISTINCT pg_get_constraintdef(oid) FROM pg_constraint
+ WHERE connamespace = 'mc'::regnamespace AND contype = 'c';
+CREATE TABLE original AS TABLE checks;
+BEGIN;
+SET LOCAL extra_float_digits = -10;
+SET LOCAL DateStyle = 'SQL';
+SET LOCAL TimeZone = 'Asia/Shanghai';
+SET LOCAL array_nulls = off;
+SET LOCAL xmloption = document;
+SET LOCAL quote_all_identifiers = on;
+SET LOCAL default_tablespace = pg_default;
+SELECT count(*) FROM prefixroute.convert_table('exact', 'key', 'hashtag', 2);
+SELECT count(*) FROM prefixroute.resize('exact', 3);
+SELECT current_setting('extra_float_digits') AS digits, current_setting('default_tablespace') AS tablespace;
+COMMIT;
+TABLE checks EXCEPT TABLE original;
+DROP TABLE exact;
+
+RESET search_path;
+CALL test.drop_schema('mc');
