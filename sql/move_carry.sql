@@ -27,5 +27,18 @@ COMMIT;
 TABLE checks EXCEPT TABLE original;
 DROP TABLE exact;
 
+-- Names that look like parts of a definition.
+CREATE TABLE odd (key text, "n ON mc.odd USING" int);
+CREATE INDEX "i ON mc.odd USING ""x" ON odd ("n ON mc.odd USING");
+CREATE TRIGGER "t ON mc.odd " BEFORE UPDATE OF "n ON mc.odd USING" ON odd
+    FOR EACH ROW EXECUTE FUNCTION suppress_redundant_updates_trigger(' ON " ');
+SELECT count(*) FROM prefixroute.convert_table('odd', 'key', 'hashtag', 1);
+CREATE TRIGGER "t ON mc.odd_p1_0 " BEFORE UPDATE ON odd_p1_0
+    FOR EACH ROW EXECUTE FUNCTION suppress_redundant_updates_trigger();
+SELECT count(*) FROM prefixroute.resize('odd', 2);
+SELECT pg_get_indexdef(indexrelid) FROM pg_index WHERE indrelid IN ('odd'::regclass, 'odd_p2_1'::regclass)
+UNION ALL SELECT pg_get_triggerdef(oid) FROM pg_trigger WHERE tgrelid = 'odd_p2_1'::regclass ORDER BY 1;
+DROP TABLE odd;
+
 RESET search_path;
 CALL test.drop_schema('mc');

@@ -52,6 +52,16 @@ CREATE FUNCTION prefixroute._set_grants_ddl(target text, acl aclitem[]) RETURNS 
     RETURN format('SELECT prefixroute._set_grants(%L, %L)', target,
                   (SELECT array_agg(item ORDER BY item::text) FROM unnest(acl) item));
 
+-- The definition of an index or a trigger, before and after its "ON table".  Quoted names
+-- may contain anything, so they are skipped whole.
+CREATE FUNCTION prefixroute._around_table(definition text, OUT head text, OUT tail text)
+    LANGUAGE sql IMMUTABLE STRICT PARALLEL SAFE
+BEGIN ATOMIC
+    SELECT parts[1], parts[2]
+      FROM regexp_match(definition COLLATE "C",
+                        '^((?:[^" ]|"[^"]*"| (?!ON ))*) ON (?:ONLY )?(?:[^" ]|"[^"]*")+ (.*)$') parts;
+END;
+
 -- An empty table with the model's columns, storage, owner and CHECK constraints.
 CREATE FUNCTION prefixroute._create_ddl(model regclass, target text, partition_by text DEFAULT NULL)
     RETURNS text[]
@@ -87,7 +97,7 @@ CREATE FUNCTION prefixroute._index_ddl(model regclass, schema regnamespace, name
         WITH target (target) AS (SELECT format('%s.%I', schema, name)
         ), indexes AS (
             SELECT i.*, c.relname, c.reltablespace, k.oid AS constraint_id,
-                   substr(def, strpos(def, format(' %s USING ', model)) + length(model::text) + 2) AS method,
+                   def.tail AS method,
                    -- The definition of a unique constraint leaves out its index's options.
                    regexp_replace(pg_get_constraintdef(k.oid), '( DEFERRABLE( INITIALLY DEFERRED)?)?$',
                                   CASE WHEN k.contype <> 'x' AND c.reloptions IS NOT NULL
@@ -96,7 +106,7 @@ CREATE FUNCTION prefixroute._index_ddl(model regclass, schema regnamespace, name
               FROM pg_index i JOIN pg_class c ON c.oid = i.indexrelid
               LEFT JOIN pg_constraint k ON k.conindid = i.indexrelid AND k.conrelid = model
                                        AND k.contype IN ('p', 'u', 'x'),
-                   pg_get_indexdef(i.indexrelid) def
+                   prefixroute._around_table(pg_get_indexdef(i.indexrelid)) def
              WHERE i.indrelid = model
         ), named AS (
             SELECT i.*,
@@ -175,12 +185,11 @@ CREATE FUNCTION prefixroute._access_ddl(model regclass, schema regnamespace, nam
                      prefixroute._comment_ddl(format('POLICY %I ON %s', p.polname, target), 'pg_policy', p.oid)])
                    FROM pg_policy p WHERE p.polrelid = model ORDER BY p.polname)
         || ARRAY(SELECT unnest(ARRAY[
-                     overlay(def PLACING format(' ON %s ', target)
-                             FROM strpos(def, format(' ON %s ', model)) FOR length(model::text) + 5),
+                     format('%s ON %s %s', def.head, target, def.tail),
                      CASE WHEN t.tgenabled <> 'O' THEN format('ALTER TABLE %s %s TRIGGER %I', target,
                                                               prefixroute._enabling(t.tgenabled), t.tgname) END,
                      prefixroute._comment_ddl(format('TRIGGER %I ON %s', t.tgname, target), 'pg_trigger', t.oid)])
-                   FROM pg_trigger t, pg_get_triggerdef(t.oid) def
+                   FROM pg_trigger t, prefixroute._around_table(pg_get_triggerdef(t.oid)) def
                   WHERE t.tgrelid = model AND NOT t.tgisinternal AND t.tgparentid = 0 ORDER BY t.tgname)
         || ARRAY(SELECT unnest(ARRAY[
                      pg_get_ruledef(r.oid),
