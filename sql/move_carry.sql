@@ -40,5 +40,36 @@ SELECT pg_get_indexdef(indexrelid) FROM pg_index WHERE indrelid IN ('odd'::regcl
 UNION ALL SELECT pg_get_triggerdef(oid) FROM pg_trigger WHERE tgrelid = 'odd_p2_1'::regclass ORDER BY 1;
 DROP TABLE odd;
 
+-- An owner who has given up every privilege does not get them back.
+CREATE TABLE bare (key text);
+REVOKE ALL ON bare FROM CURRENT_USER;
+SELECT count(*) FROM prefixroute.convert_table('bare', 'key', 'hashtag', 1);
+SELECT relacl FROM pg_class WHERE oid = 'bare'::regclass;
+DROP TABLE bare;
+
+-- What the new tables would silently lack is refused.
+BEGIN;
+CREATE ROLE regress_prefixroute_grantor;
+GRANT USAGE ON SCHEMA mc TO regress_prefixroute_grantor;
+CREATE TABLE top (key text PRIMARY KEY, id int GENERATED ALWAYS AS IDENTITY, n int) PARTITION BY LIST (key);
+CREATE TABLE middle PARTITION OF top DEFAULT PARTITION BY LIST (key);
+CREATE TABLE one PARTITION OF middle FOR VALUES IN ('a');
+CREATE TABLE other PARTITION OF middle (n DEFAULT 5) DEFAULT;
+CREATE TRIGGER midway BEFORE UPDATE ON middle FOR EACH ROW EXECUTE FUNCTION suppress_redundant_updates_trigger();
+CREATE TABLE child (fk text REFERENCES top, id int DEFAULT nextval('top_id_seq'));
+ALTER TABLE child DISABLE TRIGGER ALL;
+GRANT SELECT ON top TO regress_prefixroute_grantor WITH GRANT OPTION;
+SET LOCAL ROLE regress_prefixroute_grantor;
+GRANT SELECT (n) ON top TO PUBLIC;
+RESET ROLE;
+SELECT prefixroute.convert_table('top', 'key', 'hashtag', 2, dry_run => true);
+ROLLBACK;
+BEGIN;
+SELECT prefixroute.create_rule('own');
+CALL test.make('spread', 'own', 2, 'SELECT 1 WHERE false');
+CREATE UNIQUE INDEX alone ON spread_p2_0 (n);
+SELECT prefixroute.pin('own', 'a', 1);
+ROLLBACK;
+
 RESET search_path;
 CALL test.drop_schema('mc');

@@ -83,6 +83,11 @@ CREATE FUNCTION prefixroute._relocation_obstacles(tables regclass[]) RETURNS tex
          WHERE member <> ALL (tables) AND k.conparentid = 0 AND k.coninhcount = 0
            AND k.contype IN ('c', 'f', 'p', 'u', 'x')
         UNION ALL
+        SELECT format('Unique index %s concerns partition %s alone.', c.oid::regclass, member)
+          FROM members JOIN pg_index i ON i.indrelid = member JOIN pg_class c ON c.oid = i.indexrelid
+         WHERE member <> ALL (tables) AND i.indisunique AND NOT c.relispartition
+           AND NOT EXISTS (SELECT FROM pg_constraint k WHERE k.conrelid = member AND k.conindid = c.oid)
+        UNION ALL
         SELECT format('Column %I is NOT NULL in partition %s alone.', a.attname, member)
           FROM members JOIN pg_inherits i ON i.inhrelid = member
           JOIN pg_attribute a ON a.attrelid = member AND a.attnotnull

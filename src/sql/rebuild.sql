@@ -83,6 +83,33 @@ CREATE FUNCTION prefixroute._rebuild_obstacles(tables regclass[], dropped regcla
           FROM going JOIN pg_constraint k ON old::oid IN (k.conrelid, k.confrelid)
          WHERE k.contype = 'f' AND k.conparentid = 0 AND old <> ALL (tables)
         UNION ALL
+        SELECT format('Foreign key %I on %s has a trigger that is not enabled in the default way.',
+                      k.conname, t.tgrelid::regclass)
+          FROM prefixroute._foreign_keys(tables) f
+          JOIN pg_trigger t ON t.tgrelid = ANY (prefixroute._with_partitions(ARRAY[f.referencing, f.referenced])::oid[])
+          JOIN pg_constraint k ON k.oid = t.tgconstraint
+         WHERE k.contype = 'f' AND t.tgenabled <> 'O'
+           AND f.referencing = ANY (prefixroute._with_ancestors(ARRAY[k.conrelid::regclass]))
+           AND f.referenced = ANY (prefixroute._with_ancestors(ARRAY[k.confrelid::regclass]))
+        UNION ALL
+        -- As the owner's grants, these would outlast the grant option that they came from.
+        SELECT format('Role %s has passed on privileges on %s.', a.grantor::regrole, old)
+          FROM going, LATERAL (SELECT relacl UNION ALL
+                               SELECT attacl FROM pg_attribute WHERE attrelid = old AND NOT attisdropped) acls (acl),
+               aclexplode(nullif(acl, '{}')) a
+         WHERE a.grantor <> relowner
+        UNION ALL
+        SELECT format('Partition %s has trigger %I for its own partitions.', old, t.tgname)
+          FROM going JOIN pg_trigger t ON t.tgrelid = old
+         WHERE relkind = 'p' AND old <> ALL (tables) AND NOT t.tgisinternal AND t.tgparentid = 0
+        UNION ALL
+        SELECT format('Identity sequence %s is needed by %s.', s.objid::regclass,
+                      pg_describe_object(d.classid, d.objid, 0))
+          FROM going JOIN pg_depend s ON s.refclassid = 'pg_class'::regclass AND s.refobjid = old
+          JOIN pg_depend d ON d.refclassid = s.classid AND d.refobjid = s.objid AND d.deptype = 'n'
+         WHERE s.deptype = 'i' AND s.classid = 'pg_class'::regclass AND s.refobjsubid > 0
+           AND s.objid IN (SELECT seqrelid FROM pg_sequence)
+        UNION ALL
         SELECT format('Partition %s is needed by %s.', d.tbl, pg_describe_object(d.classid, d.objid, 0))
           FROM prefixroute._dependents(dropped) d WHERE d.tbl <> ALL (tables)
         UNION ALL
@@ -148,7 +175,7 @@ CREATE FUNCTION prefixroute._trust_obstacles(named regclass, tables regclass[], 
            AND NOT pg_has_role(code.owner, (SELECT c.relowner FROM pg_class c WHERE c.oid = named), 'MEMBER'));
 
 -- Leaves whose rows are about to be mixed must be alike, but for their tablespaces,
--- schemas and comments: there is no right way to merge their grants or triggers.
+-- schemas, comments and column storage: there is no right way to merge grants or triggers.
 CREATE FUNCTION prefixroute._merge_obstacles(leaves regclass[]) RETURNS text[]
     LANGUAGE sql STABLE STRICT PARALLEL RESTRICTED
     RETURN ARRAY(
@@ -163,7 +190,11 @@ CREATE FUNCTION prefixroute._merge_obstacles(leaves regclass[]) RETURNS text[]
                  WHERE s !~ '^(SET LOCAL|COMMENT) '
                 UNION ALL
                 SELECT format('%I NOT NULL', a.attname) FROM pg_attribute a
-                 WHERE a.attrelid = leaf AND a.attnotnull) AS statements
+                 WHERE a.attrelid = leaf AND a.attnotnull
+                UNION ALL
+                SELECT format('%I DEFAULT %s', a.attname, pg_get_expr(d.adbin, d.adrelid))
+                  FROM pg_attrdef d JOIN pg_attribute a ON a.attrelid = d.adrelid AND a.attnum = d.adnum
+                 WHERE d.adrelid = leaf) AS statements
               FROM unnest(leaves) leaf)
         SELECT format('Partition %s would be merged with %s, but differs in: %s', first.leaf,
                       string_agg(other.leaf::text, ', ' ORDER BY other.leaf),

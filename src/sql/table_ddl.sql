@@ -32,7 +32,7 @@ BEGIN ATOMIC
                            '(' || quote_ident(column_name) || ')', target,
                            prefixroute._role_name(a.grantee),
                            CASE WHEN a.is_grantable THEN ' WITH GRANT OPTION' END)
-      FROM aclexplode(acl) a ORDER BY 1;
+      FROM aclexplode(nullif(acl, '{}')) a ORDER BY 1;
 END;
 
 -- Replaces a new relation's privileges, which may have come from ALTER DEFAULT PRIVILEGES.
@@ -41,7 +41,7 @@ CREATE FUNCTION prefixroute._set_grants(target regclass, acl aclitem[]) RETURNS 
     RETURN prefixroute._run(coalesce((
         SELECT ARRAY(SELECT DISTINCT format('REVOKE ALL ON %s FROM %s', target,
                                             prefixroute._role_name(a.grantee))
-                       FROM aclexplode(coalesce(c.relacl, standard)) a)
+                       FROM aclexplode(nullif(coalesce(c.relacl, standard), '{}')) a)
                || ARRAY(SELECT prefixroute._grant_ddl(target::text, coalesce(acl, standard)))
           FROM pg_class c,
                acldefault(CASE c.relkind WHEN 'S' THEN 's' ELSE 'r' END::"char", c.relowner) standard
@@ -50,7 +50,7 @@ CREATE FUNCTION prefixroute._set_grants(target regclass, acl aclitem[]) RETURNS 
 CREATE FUNCTION prefixroute._set_grants_ddl(target text, acl aclitem[]) RETURNS text
     LANGUAGE sql STABLE CALLED ON NULL INPUT PARALLEL SAFE
     RETURN format('SELECT prefixroute._set_grants(%L, %L)', target,
-                  (SELECT array_agg(item ORDER BY item::text) FROM unnest(acl) item));
+                  CASE WHEN acl IS NOT NULL THEN ARRAY(SELECT item FROM unnest(acl) item ORDER BY item::text) END);
 
 -- The definition of an index or a trigger, before and after its "ON table".  Quoted names
 -- may contain anything, so they are skipped whole.
