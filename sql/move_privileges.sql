@@ -76,6 +76,19 @@ ALTER TABLE lookalike_p1_0 DROP CONSTRAINT trapped;
 SELECT DISTINCT tbl FROM prefixroute.resize('named', 2) ORDER BY 1;
 SELECT count(*) FROM prefixroute.convert_table('named', 'key', 'prefix', 2);
 
+-- The primitives, called directly, keep to the rules of the DDL that they stand for.
+CREATE TABLE loose (key text COLLATE "C", n int);
+INSERT INTO loose VALUES ('a:1', NULL);
+BEGIN READ ONLY;
+SELECT test.error($$SELECT prefixroute._mark_moved('mine')$$);
+SELECT test.error($$SELECT prefixroute._vouch_for_bounds('mine', 'loose', 1, 0, 'bounds')$$);
+ROLLBACK;
+INSERT INTO loose SELECT prefixroute._vouch_for_bounds('mine', 'loose', 1, 0, 'bounds')::text;
+BEGIN;
+CREATE TABLE tight (key text COLLATE "C", n int NOT NULL);
+SELECT prefixroute._copy_rows('loose', 'key', 0, 1, '{tight}');
+ROLLBACK;
+
 RESET search_path;
 CALL test.drop_schema('mp');
 DROP ROLE regress_prefixroute_stranger;

@@ -66,6 +66,7 @@
 
 #if PG_VERSION_NUM >= 180000
 #define run_to_completion(query) ExecutorRun(query, ForwardScanDirection, 0)
+#define column_is_virtual(column) ((column)->attgenerated == ATTRIBUTE_GENERATED_VIRTUAL)
 #define set_enforced(constraint) ((constraint)->is_enforced = true)
 #define collation_sorts_bytewise(oid) (pg_newlocale_from_collation(oid)->collate_is_c)
 #define check_is_enforced(check) ((check)->ccenforced)
@@ -75,6 +76,7 @@
 #define collation_sorts_bytewise(oid) lc_collate_is_c(oid)
 #define check_is_enforced(check) true
 #define run_to_completion(query) ExecutorRun(query, ForwardScanDirection, 0, true)
+#define column_is_virtual(column) false
 #define set_enforced(constraint) ((void) 0)
 #define column_is_not_null(columns, attnum)                                              \
 	(TupleDescAttr(columns, (attnum) -1)->attnotnull)

@@ -71,7 +71,7 @@ Datum
 prefixroute_vouch_for_bounds(PG_FUNCTION_ARGS)
 {
 	Relation parent = open_owned_table(PG_GETARG_OID(0), AccessShareLock);
-	Relation leaf = open_owned_table(PG_GETARG_OID(1), AccessExclusiveLock);
+	Relation leaf = open_table_to_change(PG_GETARG_OID(1), AccessExclusiveLock);
 	PartitionBoundSpec *bound = makeNode(PartitionBoundSpec);
 	Constraint *check = makeNode(Constraint);
 	List *conditions;

@@ -170,7 +170,7 @@ prefixroute_survey(PG_FUNCTION_ARGS)
 static void
 open_target(Target *target, Oid oid, const Source *source)
 {
-	target->table = open_owned_table(oid, RowExclusiveLock);
+	target->table = open_table_to_change(oid, RowExclusiveLock);
 	if (target->table->rd_rel->relkind != RELKIND_RELATION ||
 		target->table->rd_createSubid == InvalidSubTransactionId ||
 		target->table->rd_rel->relhasindex || target->table->rd_rel->relispartition ||
@@ -181,6 +181,25 @@ open_target(Target *target, Oid oid, const Source *source)
 	target->columns = map_columns(source->table, target->table);
 	target->row =
 		MakeSingleTupleTableSlot(RelationGetDescr(target->table), &TTSOpsVirtual);
+}
+
+/* Compiled code reads a NOT NULL column without looking, so the copy checks this much. */
+static void
+check_not_null(const Target *target)
+{
+	TupleDesc columns = RelationGetDescr(target->table);
+
+	for (int i = 0; i < columns->natts; i++)
+	{
+		Form_pg_attribute column = TupleDescAttr(columns, i);
+
+		if (target->row->tts_isnull[i] && column->attnotnull &&
+			!column_is_virtual(column))
+			ereport(ERROR, errcode(ERRCODE_NOT_NULL_VIOLATION),
+					errmsg("column \"%s\" of \"%s\" does not take a null value",
+						   NameStr(column->attname),
+						   RelationGetRelationName(target->table)));
+	}
 }
 
 /*
@@ -221,6 +240,7 @@ prefixroute_copy_rows(PG_FUNCTION_ARGS)
 		/* Even between equal layouts: a stored tuple lacks columns added with a default.
 		 */
 		execute_attr_map_slot(target->columns, source.row, target->row);
+		check_not_null(target);
 		table_tuple_insert(target->table, target->row, command,
 						   TABLE_INSERT_SKIP_FSM | TABLE_INSERT_NO_LOGICAL, NULL);
 		ExecClearTuple(target->row);

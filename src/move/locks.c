@@ -38,6 +38,21 @@ open_owned_table(Oid table, LOCKMODE mode)
 	return table_open(table, mode);
 }
 
+/* As ALTER TABLE would: the executor does not expect a table to change under it. */
+Relation
+open_table_to_change(Oid oid, LOCKMODE mode)
+{
+	Relation table;
+
+	PreventCommandIfReadOnly("a move of rows");
+	table = open_owned_table(oid, mode);
+	if (RELATION_IS_OTHER_TEMP(table))
+		ereport(ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
+				errmsg("cannot move rows of another session's temporary table"));
+	CheckTableNotInUse(table, "move rows of");
+	return table;
+}
+
 void
 require_superuser(void)
 {

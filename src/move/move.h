@@ -29,6 +29,7 @@ extern void store_rule_body(Oid function, Datum body);
 
 /* locks.c */
 extern Relation open_owned_table(Oid table, LOCKMODE mode);
+extern Relation open_table_to_change(Oid oid, LOCKMODE mode);
 extern void require_superuser(void);
 
 /* owner.c */

@@ -35,7 +35,7 @@ PG_FUNCTION_INFO_V1(prefixroute_mark_moved);
 Datum
 prefixroute_mark_moved(PG_FUNCTION_ARGS)
 {
-	Relation table = open_owned_table(PG_GETARG_OID(0), AccessExclusiveLock);
+	Relation table = open_table_to_change(PG_GETARG_OID(0), AccessExclusiveLock);
 	Relation catalog = table_open(PartitionedRelationId, RowExclusiveLock);
 	HeapTuple tuple = SearchSysCacheCopy1(PARTRELID, PG_GETARG_DATUM(0));
 	ListCell *cell;
