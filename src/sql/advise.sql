@@ -83,7 +83,7 @@ CREATE FUNCTION prefixroute._advise_settings(routing prefixroute._routed) RETURN
 BEGIN ATOMIC
     SELECT 'partitionwise settings off',
            format('With %s off, work on the prefix does not run partition by partition. '
-                  'That is best if your tenants mostly come from current_setting() or generic plans.',
+                  'Leave it so only if your tenants mostly come from current_setting() or generic plans.',
                   string_agg(name, ' and ')),
            string_agg(format('ALTER DATABASE %I SET %s = on; SET %2$s = on;', current_database(), name), E'\n')
       FROM unnest(ARRAY['enable_partitionwise_join', 'enable_partitionwise_aggregate']) name
