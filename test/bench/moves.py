@@ -87,8 +87,8 @@ def growing(report):
             for rows in (1000, 10_000, 100_000)}, 3)
         for name, call in STALLING.items():
             if "twin" in call:
-                db("SELECT prefixroute.set_span('own', 'hot100000', 0), "
-                   "prefixroute.create_rule('twin')")
+                db("SELECT prefixroute.set_span('own', 'hot100000', 0);"
+                   "SELECT prefixroute.create_rule('twin')")
             waits[f"{name}; {size}"] = stalls(db, call)
     report.table("Memory of resize, maintenance_work_mem = 4MB", memory)
     report.table("set_span, ms", spans)
