@@ -38,6 +38,15 @@ SELECT count(*) > 0 FROM prefixroute.split_partition('zipf_p8_0');
 SELECT count(*) > 0 FROM prefixroute.rebalance('zipf');
 TABLE fill;
 
+-- Several spans must not pile up, and a prefix that fits nowhere makes others give way.
+SELECT prefixroute.create_rule('steep');
+CALL test.make('steep', 'steep', 48, $$SELECT format('t%s:%s', t, i)
+                                         FROM generate_series(1, 3000) t, generate_series(1, 3000 / t) i$$);
+SELECT action, count(*) FROM prefixroute.rebalance('steep', allow_span => true)
+ WHERE action <> 'move' GROUP BY 1 ORDER BY 1;
+SELECT fullest_over_mean, (SELECT count(*) FROM prefixroute.verify('steep')) AS misplaced
+  FROM prefixroute.balance('steep');
+
 SELECT prefixroute.create_rule('lonely');
 CREATE TABLE empty (key text) PARTITION BY HASH (key lonely_ops);
 SELECT count(*) FROM prefixroute.rebalance('empty');

@@ -34,38 +34,72 @@ CREATE FUNCTION prefixroute._span_for(rows numeric, mean numeric, partitions int
     LANGUAGE sql IMMUTABLE STRICT PARALLEL SAFE
     RETURN least(ceil(2 * rows / mean), partitions, 256) - 1;
 
--- The fewest pins is a packing problem, so this is greedy.  From each overfull partition it
+-- The fewest pins is a packing problem, so this is greedy.  From the fullest partition it
 -- takes the smallest prefix that ends the excess, or else the largest that fits anywhere,
--- and puts it where it fits most tightly.
-CREATE FUNCTION prefixroute._choose_pins(loads prefixroute._load[], rows numeric[], ceiling numeric)
+-- and puts it where it fits most tightly.  If those that fit nowhere are too much by
+-- themselves, one goes to the emptiest partition that can make room by giving up its own.
+-- "fixed" has the rows that cannot move, so no prefix moves twice.
+CREATE FUNCTION prefixroute._choose_pins(loads prefixroute._load[], fill numeric[], fixed numeric[],
+                                         ceiling numeric)
     RETURNS TABLE (prefix text, place integer)
     LANGUAGE plpgsql IMMUTABLE STRICT PARALLEL SAFE
     SET search_path = pg_catalog, pg_temp
 AS $$
 DECLARE
+    done integer[] := '{}'::integer[];
     source integer;
     sizes bigint[];
     room numeric;
     chosen integer;
 BEGIN
-    FOR source IN SELECT n FROM unnest(rows) WITH ORDINALITY r (load, n) WHERE load > ceiling ORDER BY load DESC, n LOOP
+    LOOP
+        SELECT n INTO source FROM unnest(fill) WITH ORDINALITY p (rows, n)
+         WHERE rows > ceiling AND n <> ALL (done) ORDER BY rows DESC, n LIMIT 1;
+        EXIT WHEN NOT FOUND;
+        done := done || source;
         sizes := (loads[source]).sizes;
-        WHILE rows[source] > ceiling LOOP
-            room := ceiling - (SELECT min(load) FROM unnest(rows) load);
-            SELECT n INTO chosen FROM unnest(sizes) WITH ORDINALITY s (size, n) WHERE size <= room
-             ORDER BY size < rows[source] - ceiling, abs(size - (rows[source] - ceiling)), n LIMIT 1;
-            EXIT WHEN NOT FOUND;
-            SELECT n INTO place FROM unnest(rows) WITH ORDINALITY r (load, n)
-             WHERE load + sizes[chosen] <= ceiling ORDER BY load DESC, n LIMIT 1;
+        WHILE fill[source] > ceiling LOOP
+            room := ceiling - (SELECT min(rows) FROM unnest(fill) rows);
+            SELECT s.n, p.n INTO chosen, place
+              FROM (SELECT size, n, sum(size) OVER () AS unfit
+                      FROM unnest(sizes) WITH ORDINALITY s (size, n) WHERE size > room AND size <= ceiling
+                     ORDER BY size, n LIMIT 1) s,
+                   unnest(fill, fixed) WITH ORDINALITY p (rows, staying, n)
+             WHERE fixed[source] + unfit > ceiling AND staying + size <= ceiling AND p.n <> ALL (done)
+             ORDER BY rows, p.n LIMIT 1;
+            IF NOT FOUND THEN
+                SELECT n INTO chosen FROM unnest(sizes) WITH ORDINALITY s (size, n) WHERE size <= room
+                 ORDER BY size < fill[source] - ceiling, abs(size - (fill[source] - ceiling)), n LIMIT 1;
+                EXIT WHEN NOT FOUND;
+                SELECT n INTO place FROM unnest(fill) WITH ORDINALITY p (rows, n)
+                 WHERE rows + sizes[chosen] <= ceiling ORDER BY rows DESC, n LIMIT 1;
+            END IF;
             prefix := (loads[source]).prefixes[chosen];
             RETURN NEXT;
-            rows[source] := rows[source] - sizes[chosen];
-            rows[place] := rows[place] + sizes[chosen];
+            fill[source] := fill[source] - sizes[chosen];
+            fill[place] := fill[place] + sizes[chosen];
+            fixed[place] := fixed[place] + sizes[chosen];
             sizes[chosen] := NULL;
         END LOOP;
     END LOOP;
 END
 $$;
+
+-- The first slot for a prefix's lanes: its own if they fit beside each partition's burden,
+-- else the nearest after it where they do, else where they overflow least.
+CREATE FUNCTION prefixroute._choose_base(tbl regclass, burdens numeric[], base numeric, span integer,
+                                         rows numeric, ceiling numeric) RETURNS numeric
+    LANGUAGE sql STABLE STRICT PARALLEL RESTRICTED
+    RETURN (
+        WITH places AS MATERIALIZED (
+            SELECT b.ordinality AS place, top.modulus, generate_series(b.remainder, top.modulus - 1, b.modulus) AS r
+              FROM prefixroute._bounds(tbl) WITH ORDINALITY b,
+                   (SELECT max(m.modulus) FROM prefixroute._bounds(tbl) m) top (modulus))
+        SELECT (base + shift) % 18446744073709551616
+          FROM (SELECT ((r - lane - base) % modulus + modulus) % modulus AS shift,
+                       burdens[place] + count(*) * rows / (span + 1) AS after
+                  FROM places, generate_series(0, span) lane GROUP BY 1, place) landings
+         GROUP BY shift ORDER BY greatest(max(after), ceiling), shift LIMIT 1);
 
 -- The rows of one prefix that would land in each remainder, if the rule had this body.
 CREATE FUNCTION prefixroute._landing(tables regclass[], prefix text, hash_function oid, body jsonb)
@@ -92,9 +126,13 @@ DECLARE
     fill numeric[] := ARRAY(SELECT l.rows FROM unnest(loads) l);
     mean constant numeric := (SELECT avg(f) FROM unnest(fill) f);
     ceiling constant numeric := floor(mean * 1.1);
+    fixed numeric[] := ARRAY(SELECT l.rows - (SELECT coalesce(sum(s), 0) FROM unnest(l.sizes) s WHERE s <= ceiling)
+                               FROM unnest(loads) l);
     changes jsonb := '{}'::jsonb;
     steps prefixroute.step[] := '{}'::prefixroute.step[];
     large record;
+    own_base numeric;
+    new_base numeric;
     landing record;
 BEGIN
     PERFORM prefixroute._require('allow_span', allow_span);
@@ -110,17 +148,29 @@ BEGIN
                                   CASE WHEN allow_span THEN 'span' ELSE 'allow_span would give it span' END,
                                   large.span))::prefixroute.step;
         IF allow_span THEN
-            changes := changes || jsonb_build_object(large.prefix, jsonb_build_object('span', large.span));
+            -- A partition's burden is what cannot leave it, and the prefix that is hardest to place.
+            fixed[large.place] := fixed[large.place] - large.size;
+            own_base := prefixroute._base(rule.hash_function, large.prefix);
+            new_base := prefixroute._choose_base(
+                tbl, ARRAY(SELECT fixed[l.ordinality] + (SELECT coalesce(max(s), 0) FROM unnest(l.sizes) s WHERE s <= ceiling)
+                             FROM unnest(loads) WITH ORDINALITY l),
+                own_base, large.span, large.size, ceiling);
+            changes := changes || jsonb_build_object(large.prefix, jsonb_strip_nulls(
+                jsonb_build_object('span', large.span, 'pin', nullif(new_base, own_base))));
+            fixed[large.place] := fixed[large.place] + large.size;
             FOR landing IN
                 SELECT * FROM prefixroute._landing(tables, large.prefix, rule.hash_function,
                                                    prefixroute._changed_body(rule.body::jsonb, changes))
             LOOP
                 fill[landing.source] := fill[landing.source] - landing.rows;
                 fill[landing.target] := fill[landing.target] + landing.rows;
+                fixed[landing.source] := fixed[landing.source] - landing.rows;
+                fixed[landing.target] := fixed[landing.target] + landing.rows;
             END LOOP;
         ELSE
             -- No number of pins can bring its partition within the limit.
             fill[large.place] := ceiling;
+            fixed[large.place] := ceiling;
         END IF;
     END LOOP;
 
@@ -128,7 +178,7 @@ BEGIN
     WITH pins AS (
         SELECT p.prefix, p.ordinality AS n, b.partition,
                CASE WHEN slot >= 18446744073709551616 THEN slot - b.modulus ELSE slot END AS slot
-          FROM prefixroute._choose_pins(loads, fill, ceiling) WITH ORDINALITY p
+          FROM prefixroute._choose_pins(loads, fill, fixed, ceiling) WITH ORDINALITY p
           JOIN prefixroute._bounds(tbl) WITH ORDINALITY b ON b.ordinality = p.place,
                prefixroute._base(rule.hash_function, p.prefix) base,
                LATERAL (SELECT base - base % b.modulus + b.remainder) s (slot))

@@ -127,7 +127,7 @@ def overriding(report):
            f"FROM generate_series(1, {count}) n")
     db(f"CREATE TABLE keys AS SELECT key FROM ({OURS.rows()}) r (key)")
     db("VACUUM keys")
-    times = interleave({f"{count:,} overrides": lambda rule=rule: 1000 * seconds(
+    times = interleave({f"overrides: {count:,}": lambda rule=rule: 1000 * seconds(
         db, f'SELECT max("{rule}_hash"(key, 0)) FROM keys') for rule, count in rules.items()})
     report.table("Scanning and routing 1 million keys",
                  {name: {"ms": samples} for name, samples in times.items()})

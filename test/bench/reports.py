@@ -40,6 +40,5 @@ def measure(report):
                                            "SET enable_partitionwise_aggregate = on;" + plain)}, 3)
     report.table("distribution beside a GROUP BY on the prefix",
                  {name: {"seconds": samples} for name, samples in times.items()})
-    for rival in list(times)[1:]:
-        report.target(f"distribution, time / {rival}", times["distribution"], times[rival],
-                      at_most=1.5)
+    report.target("distribution, time / GROUP BY", times["distribution"], times["GROUP BY"],
+                  at_most=1.5)
