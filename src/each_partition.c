@@ -1,6 +1,6 @@
 /*
  * each_partition.c
- *		Runs a caller's command for one partition.
+ *		Runs a caller's command for one partition or shard.
  *
  * PL/pgSQL cannot run a statement without knowing whether it returns rows.
  */
@@ -19,6 +19,8 @@
 #include "compat.h"
 
 PG_FUNCTION_INFO_V1(prefixroute_run_on_partition);
+PG_FUNCTION_INFO_V1(prefixroute_run_command);
+PG_FUNCTION_INFO_V1(prefixroute_needs_storage);
 
 #define PLACEHOLDER "{partition}"
 #define QUOTED_PLACEHOLDER "'" PLACEHOLDER "'"
@@ -110,12 +112,10 @@ command_tag(const char *sql)
 	return pstrdup(GetCommandTagName(tag));
 }
 
-/* _run_on_partition(partition regclass, command text) returns setof text */
-Datum
-prefixroute_run_on_partition(PG_FUNCTION_ARGS)
+static Datum
+run(FunctionCallInfo fcinfo, const char *sql)
 {
 	ReturnSetInfo *result = (ReturnSetInfo *) fcinfo->resultinfo;
-	char *sql = fill_in(text_to_cstring(PG_GETARG_TEXT_PP(1)), PG_GETARG_OID(0));
 	SPITupleTable *rows;
 
 	InitMaterializedSRF(fcinfo, MAT_SRF_USE_EXPECTED_DESC);
@@ -123,8 +123,7 @@ prefixroute_run_on_partition(PG_FUNCTION_ARGS)
 	if (SPI_execute(sql, false, 0) < 0)
 		ereport(
 			ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
-			errmsg(
-				"cannot control transactions or COPY with the client in for_each_partition"),
+			errmsg("cannot control transactions or COPY with the client in this command"),
 			errhint("In psql, select the statements and run them with \\gexec."));
 	rows = SPI_tuptable;
 	if (rows == NULL)
@@ -138,4 +137,42 @@ prefixroute_run_on_partition(PG_FUNCTION_ARGS)
 	}
 	SPI_finish();
 	PG_RETURN_VOID();
+}
+
+/* _run_on_partition(partition regclass, command text) returns setof text */
+Datum
+prefixroute_run_on_partition(PG_FUNCTION_ARGS)
+{
+	return run(fcinfo, fill_in(text_to_cstring(PG_GETARG_TEXT_PP(1)), PG_GETARG_OID(0)));
+}
+
+/* _run_command(command text) returns setof text */
+Datum
+prefixroute_run_command(PG_FUNCTION_ARGS)
+{
+	return run(fcinfo, text_to_cstring(PG_GETARG_TEXT_PP(0)));
+}
+
+/*
+ * _needs_storage(partition regclass, command text) returns boolean
+ *
+ * Is every statement of the command one that a foreign table cannot take?
+ */
+Datum
+prefixroute_needs_storage(PG_FUNCTION_ARGS)
+{
+	List *statements =
+		raw_parser(fill_in(text_to_cstring(PG_GETARG_TEXT_PP(1)), PG_GETARG_OID(0)),
+				   RAW_PARSE_DEFAULT);
+	ListCell *cell;
+
+	foreach(cell, statements)
+	{
+		Node *statement = lfirst_node(RawStmt, cell)->stmt;
+
+		if (!IsA(statement, IndexStmt) && !IsA(statement, ReindexStmt) &&
+			!IsA(statement, ClusterStmt))
+			PG_RETURN_BOOL(false);
+	}
+	PG_RETURN_BOOL(statements != NIL);
 }

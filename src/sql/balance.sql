@@ -131,15 +131,36 @@ BEGIN ATOMIC
            prefixroute._sample_fraction(sample) fraction;
 END;
 
+-- The sizes of foreign leaves.  A role that can read them may yet be unable to use dblink.
+CREATE FUNCTION prefixroute._shard_sizes(tbl regclass) RETURNS TABLE (leaf regclass, bytes bigint)
+    LANGUAGE plpgsql STABLE STRICT PARALLEL UNSAFE
+    SET search_path = pg_catalog, pg_temp
+AS $$
+DECLARE
+    leaves constant regclass[] := ARRAY(
+        SELECT l FROM prefixroute._leaves(tbl) l JOIN pg_foreign_table f ON f.ftrelid = l);
+BEGIN
+    IF cardinality(leaves) > 0 THEN
+        RETURN QUERY SELECT s.leaf, s.result::bigint FROM prefixroute._on_shard_leaves(
+            leaves, 'SELECT pg_total_relation_size(%L)', '', 'pg_catalog') s;
+    END IF;
+EXCEPTION WHEN insufficient_privilege OR prohibited_sql_statement_attempted OR wrong_object_type
+            OR object_not_in_prerequisite_state OR undefined_object THEN
+    RETURN;
+END
+$$;
+
 CREATE FUNCTION prefixroute.distribution(tbl regclass, sample numeric DEFAULT NULL)
     RETURNS TABLE (partition regclass, rows bigint, bytes bigint, prefixes bigint,
                    share numeric, bar text, estimated boolean)
     LANGUAGE sql STABLE CALLED ON NULL INPUT PARALLEL UNSAFE
 BEGIN ATOMIC
-    SELECT h.bucket::regclass, h.rows, pg_total_relation_size(h.bucket), h.prefixes, h.share,
-           h.bar, h.estimated
+    SELECT h.bucket::regclass, h.rows,
+           CASE WHEN prefixroute._server_of(h.bucket) IS NULL THEN pg_total_relation_size(h.bucket) ELSE s.bytes END,
+           h.prefixes, h.share, h.bar, h.estimated
       FROM prefixroute._histogram(prefixroute._table_rows(tbl, sample),
                                   ARRAY(SELECT prefixroute._leaves(tbl)::oid), sample) h
+      LEFT JOIN prefixroute._shard_sizes(tbl) s ON s.leaf = h.bucket
      ORDER BY h.ordinal;
 END;
 COMMENT ON FUNCTION prefixroute.distribution IS 'rows, bytes and prefixes in each leaf partition';

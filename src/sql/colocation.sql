@@ -53,13 +53,17 @@ BEGIN
     END IF;
 
     IF fk_column <> routing.key_column THEN
-        EXECUTE format('ALTER TABLE %s ADD CONSTRAINT %I CHECK (%s.%I(%I) = %3$s.%4$I(%6$I))',
+        EXECUTE format('ALTER TABLE %s ADD CONSTRAINT %I CHECK (%s.%I(%I::text) = %3$s.%4$I(%6$I::text))',
                        child, (fk_column || '_same_prefix')::name,
                        routing.rule_schema::regnamespace, routing.rule_name,
                        fk_column, routing.key_column);
     END IF;
-    EXECUTE format('ALTER TABLE %s ADD FOREIGN KEY (%I) REFERENCES %s (%I) ON DELETE %s',
-                   child, fk_column, parent, parent_key, action);
+    IF cardinality(prefixroute._servers(child)) > 0 THEN
+        PERFORM prefixroute._add_shard_foreign_key(child, fk_column, parent, action);
+    ELSE
+        EXECUTE format('ALTER TABLE %s ADD FOREIGN KEY (%I) REFERENCES %s (%I) ON DELETE %s',
+                       child, fk_column, parent, parent_key, action);
+    END IF;
 END
 $$;
 COMMENT ON FUNCTION prefixroute.add_foreign_key IS
@@ -74,17 +78,48 @@ CREATE FUNCTION prefixroute._run_on_partition(partition regclass, command text)
     LANGUAGE c VOLATILE STRICT PARALLEL UNSAFE ROWS 1
     AS 'MODULE_PATHNAME', 'prefixroute_run_on_partition';
 
--- The command sees the caller's search path.
-CREATE FUNCTION prefixroute.for_each_partition(tbl regclass, command text,
-                                               prefix text DEFAULT NULL)
+CREATE FUNCTION prefixroute._run_command(command text) RETURNS SETOF text
+    LANGUAGE c VOLATILE STRICT PARALLEL UNSAFE ROWS 1
+    AS 'MODULE_PATHNAME', 'prefixroute_run_command';
+
+CREATE FUNCTION prefixroute._needs_storage(partition regclass, command text) RETURNS boolean
+    LANGUAGE c STABLE STRICT PARALLEL RESTRICTED
+    AS 'MODULE_PATHNAME', 'prefixroute_needs_storage';
+
+-- The command sees the caller's search path, so every name here is qualified.
+CREATE FUNCTION prefixroute._run_on_leaves(leaves regclass[], command text, on_shard boolean)
+    RETURNS TABLE (leaf regclass, result text)
+    LANGUAGE plpgsql VOLATILE CALLED ON NULL INPUT PARALLEL UNSAFE
+AS $$
+DECLARE
+    sent pg_catalog.regclass[];
+BEGIN
+    FOREACH leaf IN ARRAY leaves LOOP
+        IF prefixroute._server_of(leaf) IS NOT NULL
+           AND coalesce(on_shard, prefixroute._needs_storage(leaf, command)) THEN
+            PERFORM prefixroute._require_owner(leaf);
+            sent := pg_catalog.array_append(sent, leaf);
+        ELSE
+            RETURN QUERY SELECT leaf, prefixroute._run_on_partition(leaf, command);
+        END IF;
+    END LOOP;
+    IF sent IS NOT NULL THEN
+        RETURN QUERY SELECT * FROM prefixroute._on_shard_leaves(
+            sent, 'SELECT prefixroute._run_on_partition(%L, %L)', command, pg_catalog.current_setting('search_path'));
+    END IF;
+END
+$$;
+
+CREATE FUNCTION prefixroute.for_each_partition(tbl regclass, command text, prefix text DEFAULT NULL,
+                                               on_shard boolean DEFAULT NULL)
     RETURNS TABLE (partition regclass, result text)
     LANGUAGE sql VOLATILE CALLED ON NULL INPUT PARALLEL UNSAFE
 BEGIN ATOMIC
     SELECT prefixroute._require('tbl', tbl), prefixroute._require('command', command);
-    SELECT leaf, outcome
-      FROM (SELECT prefixroute._leaves(tbl) WHERE prefix IS NULL
-            UNION ALL SELECT prefixroute.partitions_for(tbl, prefix)) leaves (leaf),
-           prefixroute._run_on_partition(leaf, command) outcome;
+    SELECT r.leaf, r.result
+      FROM prefixroute._run_on_leaves(ARRAY(SELECT prefixroute._leaves(tbl) WHERE prefix IS NULL
+                                            UNION ALL SELECT prefixroute.partitions_for(tbl, prefix)),
+                                      command, on_shard) r;
 END;
 COMMENT ON FUNCTION prefixroute.for_each_partition IS
     'runs a command on each leaf partition, with {partition} replaced';

@@ -1,0 +1,26 @@
+/*
+ * shard.h
+ *		Helps postgres_fdw send work on the prefix to the shards.
+ */
+#ifndef PREFIXROUTE_SHARD_H
+#define PREFIXROUTE_SHARD_H
+
+#include "nodes/pathnodes.h"
+
+#include "rule.h"
+
+#pragma GCC visibility push(hidden)
+
+/* prefix_by.c */
+extern const Rule *rule_of_prefix_call(const FuncExpr *call);
+extern void make_call_portable(PlannerInfo *root, FuncExpr *call);
+
+/* foreign_paths.c */
+extern void foreign_paths_assist(RelOptInfo *leaf, const Rule *rule);
+
+/* pushdown.c */
+extern void pushdown_prepare(PlannerInfo *root, RelOptInfo *rel);
+
+#pragma GCC visibility pop
+
+#endif
