@@ -1,0 +1,180 @@
+"""What runs on the shards, and what still answers while one is down."""
+import random
+
+import psycopg2
+
+from shards import SHARDS, ShardTestCase
+from support import create_rule
+
+# A rule's options, and the key of row number i, of tenant t, under it.
+RULES = {
+    "pair": ({"delimiter": "#", "segments": [1, 2]}, "'T#' || t || '#' || i"),
+    "apart": ({"delimiter": '"\\', "segments": [1, 3], "missing": "whole_key"},
+              r"""concat_ws('"\', 'é', i, t)"""),
+    "tagged": ({"take": "tag"}, "i || '{' || t || '}'"),
+    "head": ({"take": "chars", "chars": 3, "hash": "postgres"}, "lpad(t::text, 3, '0') || i"),
+}
+
+
+class Queries(ShardTestCase):
+    def family(self, rule, key, rows=1000):
+        """Sharded orders and lines, and plain tables of the same names in schema "plain"."""
+        self.shard("orders", rule)
+        self.shard("lines", rule, 'fk text COLLATE "C", n integer', "colocate_with => 'orders'")
+        self.db(f"""
+            SELECT prefixroute.add_foreign_key('lines', 'fk', 'orders');
+            ALTER SERVER east OPTIONS (batch_size '500');
+            ALTER SERVER west OPTIONS (batch_size '500');
+            CREATE SCHEMA plain;
+            CREATE TABLE plain.orders AS SELECT ({key}) COLLATE "C" AS key, i AS n
+                FROM generate_series(1, {rows}) i, LATERAL (SELECT i % 200) tenant (t);
+            CREATE TABLE plain.lines AS SELECT ({key}) COLLATE "C" AS key, key AS fk, n
+                FROM plain.orders, LATERAL (SELECT -n, n % 200) line (i, t);
+            INSERT INTO orders TABLE plain.orders; INSERT INTO lines TABLE plain.lines;
+            ANALYZE orders, lines""")
+
+    def clear(self):
+        self.db("""SELECT prefixroute.for_each_shard('orders', 'DROP TABLE orders, lines');
+                   DROP TABLE orders, lines; DROP SCHEMA plain CASCADE;
+                   ALTER SERVER east OPTIONS (DROP batch_size);
+                   ALTER SERVER west OPTIONS (DROP batch_size)""")
+
+    def assert_right(self, query):
+        answer = sorted(self.db(query), key=repr)
+        self.db("SET search_path = plain, public")
+        self.assertEqual(answer, sorted(self.db(query), key=repr), query)
+        self.db("RESET search_path")
+        return answer
+
+    def assert_sent(self, query, statements, *words):
+        self.assertTrue(self.assert_right(query), query)
+        sent = self.remote_sql(query)
+        self.assertEqual(len(sent), statements, (query, sent))
+        for word in words:
+            self.assertTrue(all(word in sql for sql in sent), (query, word, sent))
+
+    def check_pushdown(self, rule):
+        prefix = self.db.value(
+            f"SELECT quote_literal({rule}(key)) FROM plain.orders WHERE n = 7")
+        self.assert_sent(f"SELECT {rule}(key), sum(n) FROM orders GROUP BY 1 ORDER BY 1",
+                         4, "GROUP BY")
+        self.assert_sent(f"SELECT * FROM orders WHERE {rule}(key) = {prefix}", 1, "WHERE")
+        self.assert_sent(f"""SELECT {rule}(o.key), sum(l.n) FROM orders o
+                             JOIN lines l ON {rule}(l.key) = {rule}(o.key) GROUP BY 1""",
+                         4, "JOIN", "GROUP BY")
+        self.assert_sent("SELECT o.n, l.n FROM orders o JOIN lines l ON l.fk = o.key WHERE o.n > 9",
+                         4, "JOIN")
+        self.assert_sent(f"""SELECT o.n, l.n FROM orders o LEFT JOIN lines l ON l.fk = o.key
+                             WHERE {rule}(o.key) = {prefix}""", 1, "JOIN")
+
+    def test_a_built_in_rule_runs_on_the_shards(self):
+        self.family("prefixroute.prefix", "t || ':' || i")
+        self.check_pushdown("prefixroute.prefix")
+        self.assert_sent("SELECT split_part(key, ':', 1), max(n) FROM orders GROUP BY 1",
+                         4, "GROUP BY")
+        self.assert_sent("SELECT * FROM orders WHERE key LIKE '7:%' ORDER BY key LIMIT 3",
+                         1, "~~ '7:%'")
+
+        # Conditions that core derives from a join reach the shard too.
+        join = "SELECT o.n, l.n FROM orders o JOIN lines l ON l.fk = o.key WHERE o.key = "
+        self.db(f"SET plan_cache_mode = force_generic_plan; PREPARE joined AS {join} $1")
+        for query in [join + "'7:7'", "EXECUTE joined('7:7')"]:
+            self.assertEqual(self.db(query), [(7, 7)])
+            self.assertEqual({"WHERE" in sql for sql in self.remote_sql(query)}, {True})
+
+    def test_custom_rules_run_on_the_shards(self):
+        for rule, (options, key) in RULES.items():
+            with self.subTest(rule):
+                create_rule(self.db, rule, **options)
+                self.family(rule, key)
+                self.check_pushdown(rule)
+                self.clear()
+
+    def test_a_custom_rule_means_the_same_wherever_it_stands(self):
+        create_rule(self.db, "pair", **RULES["pair"][0])
+        create_rule(self.db, "tail", take="suffix", delimiter="#")
+        self.family("pair", RULES["pair"][1], 600)
+        rng = random.Random(7)
+        for query in [
+                "SELECT DISTINCT pair(key) FROM orders",
+                "SELECT min(pair(key)), max(pair(key)) FROM orders",
+                "SELECT tail(key), count(*) FROM orders GROUP BY 1 HAVING tail(key) > '{t}'",
+                "SELECT pair(key), count(*), grouping(pair(key)) FROM orders GROUP BY ROLLUP (1)",
+                """SELECT * FROM (SELECT key, count(pair(key)) OVER (ORDER BY pair(key)) AS c
+                                    FROM orders WHERE pair(key) > 'T#{t}') s WHERE c < 20""",
+                "SELECT DISTINCT ON (pair(key)) n FROM orders ORDER BY pair(key), n",
+                """SELECT p, count(*) FROM (SELECT pair(key) FROM orders UNION ALL
+                                            SELECT pair(fk) FROM lines) u (p) GROUP BY p""",
+                """SELECT o.n, l.p FROM orders o FULL JOIN (SELECT coalesce(pair(key), 'x') AS p
+                       FROM lines WHERE n < {t}) l ON l.p = pair(o.key)""",
+                """SELECT n FROM orders o WHERE n < 30 AND NOT EXISTS (
+                       SELECT FROM lines l WHERE pair(l.key) = pair(o.key) AND l.n < {t})""",
+                """SELECT n FROM orders o WHERE EXISTS (SELECT FROM lines l WHERE l.fk = o.key
+                       AND (l.n = {t} OR o.key = 'x' COLLATE "POSIX"))""",
+                """SELECT (SELECT count(*) FROM lines l WHERE pair(l.key) = pair(o.key))
+                     FROM orders o WHERE pair(o.key) IN ('T#{t}', 'T#3') GROUP BY o.key""",
+                """SELECT pair(a.key), count(*) FROM orders a JOIN plain.orders b
+                       ON pair(a.key) = pair(b.key) JOIN lines c ON c.fk = a.key GROUP BY 1""",
+                """WITH changed AS (UPDATE orders SET n = n WHERE pair(key) = 'T#{t}'
+                                    RETURNING pair(key)) TABLE changed"""]:
+            self.assertTrue(self.assert_right(query.format(t=rng.randint(5, 25))), query)
+
+        self.db("INSERT INTO lines VALUES ('T#1#x', NULL)")
+        self.assertEqual(self.db.value("SELECT count(*) FROM lines WHERE pair(fk) IS NULL"), 1)
+        self.assertEqual(self.db.column("""
+            SELECT prefixroute.prefix_by('a:b|c', format('{"version": 1, "delimiter": "%s"}', d))
+              FROM unnest('{:,|,:}'::text[]) d"""), ["a", "a:b", "a"])
+        self.assert_refused(self.db, """SELECT prefixroute.prefix_by('a', '{"version": 1}')""",
+                            "22023")
+
+        self.db("""ALTER TABLE orders ENABLE ROW LEVEL SECURITY;
+                   CREATE POLICY own ON orders USING (pair(key) = current_setting('app.tenant'));
+                   CREATE USER MAPPING FOR PUBLIC SERVER east
+                       OPTIONS (user 'postgres', password_required 'false');
+                   CREATE USER MAPPING FOR PUBLIC SERVER west
+                       OPTIONS (user 'postgres', password_required 'false');
+                   GRANT SELECT ON orders TO pg_monitor;
+                   SET ROLE pg_monitor; SET app.tenant = 'T#7'""")
+        self.assertEqual(self.db("SELECT pair(key), sum(n) FROM orders GROUP BY 1"), [("T#7", 621)])
+        self.assertEqual(self.db.value("SELECT rows FROM prefixroute.balance('orders')"), 3)
+        self.db("RESET ROLE")
+
+        # The shard can use its primary key for a prefix.
+        sent = self.remote_sql("SELECT * FROM orders WHERE pair(key) = 'T#7'")[0]
+        shard = self.shards[self.db.value("SELECT (prefixroute.locate('orders', 'T#7')).server")]
+        shard("SET enable_seqscan = off; SET jit = off")
+        self.assertIn("Index Cond", "".join(shard.column("EXPLAIN " + sent)))
+
+    def test_a_tenant_is_served_while_another_shard_is_down(self):
+        self.shard("orders")
+        self.db("""INSERT INTO orders SELECT format('t%s:%s', i % 40, i), i
+                   FROM generate_series(1, 400) i""")
+        here, there = map(self.tenant_on, SHARDS)
+        self.db("SELECT postgres_fdw_disconnect_all()")
+        self.assertEqual(self.db.value("SELECT count(*) FROM orders WHERE key ^@ %s", here + ":"),
+                         10)
+        self.assertEqual(self.db.column("SELECT server_name FROM postgres_fdw_get_connections()"),
+                         ["east"])
+
+        self.db(f"BEGIN; INSERT INTO orders VALUES ('{here}:lost'), ('{there}:lost')")
+        self.stop("west")
+        with self.assertRaises(psycopg2.Error):
+            self.db("SELECT count(*) FROM orders")
+        self.db("ROLLBACK")
+
+        self.db(f"INSERT INTO orders VALUES ('{here}:new', 0)")
+        for mode in ["auto", "force_generic_plan"]:
+            db = self.connect("app", self.servers["coordinator"])
+            db(f"""SET plan_cache_mode = {mode};
+                   PREPARE scan AS SELECT count(*) FROM orders WHERE key LIKE $1;
+                   PREPARE get AS SELECT n FROM orders WHERE key = $1;
+                   PREPARE put AS UPDATE orders SET n = $2 WHERE key = $1""")
+            for n in range(8):
+                self.assertEqual(db.value("EXECUTE scan(%s)", here + ":%"), 11)
+                db("EXECUTE put(%s, %s)", here + ":new", n)
+                self.assertEqual(db.value("EXECUTE get(%s)", here + ":new"), n)
+            self.assert_refused(db, f"EXECUTE scan('{there}:%')", "08001")
+        self.assert_refused(self.db, "SELECT prefixroute.verify('orders')", "08001")
+
+        self.start("west")
+        self.assert_found_by_key(self.db, "orders", 401)
