@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Makes sure that the tools for a purpose are there: packages.sh build|test|bench|lint...
 # On Debian and Ubuntu it installs what is missing; elsewhere it says what that is.
+# "packages.sh pgbouncer-path" prints where PgBouncer is.
 set -euo pipefail
 
 pg_config=${PG_CONFIG:-pg_config}
@@ -11,6 +12,23 @@ has() { command -v "$1" >/dev/null; }
 # need PACKAGE COMMAND...: the package is missing if the command fails.
 need() { "${@:2}" >/dev/null 2>&1 || missing+=("$1"); }
 has_header() { echo "#include <$1>" | $("$pg_config" --cc) -E - ${2:+"$2"}; }
+
+# Installing Debian's PgBouncer would start a service, so it is only unpacked.
+cache=${XDG_CACHE_HOME:-$HOME/.cache}/prefixroute
+pgbouncer_path() { PATH=$PATH:/usr/sbin:$cache/usr/sbin command -v pgbouncer; }
+has_pgbouncer() { "$(pgbouncer_path)" -V; }
+unpack_pgbouncer() {
+	local dir
+	dir=$(mktemp -d)
+	[ "$(id -u)" != 0 ] || chown _apt "$dir"
+	(cd "$dir" && apt-get download -qq pgbouncer && mkdir -p "$cache" &&
+		dpkg-deb --extract pgbouncer_*.deb "$cache")
+	rm -r "$dir"
+}
+if [ "${1:-}" = pgbouncer-path ]; then
+	pgbouncer_path
+	exit
+fi
 
 # Debian's pg_config alone, from libpq-dev, describes a server that may not be installed.
 major=$("$pg_config" --version 2>/dev/null | sed -E 's/^PostgreSQL ([0-9]+).*/\1/') || major=
@@ -43,6 +61,10 @@ for purpose in "$@"; do
 	test)
 		need python3-psycopg2 "$python" -c 'import psycopg2'
 		need python3-xxhash "$python" -c 'import xxhash'
+		need python3-psycopg "$python" -c 'import psycopg'
+		need nodejs has node
+		need npm has npm
+		need pgbouncer has_pgbouncer
 		;;
 	bench)
 		need valgrind has valgrind
@@ -51,6 +73,7 @@ for purpose in "$@"; do
 		for tool in clang-format clang-tidy shellcheck flake8; do
 			need "$tool" has "$tool"
 		done
+		need npm has npm
 		need "postgresql-$major-plpgsql-check" \
 			test -f "$("$pg_config" --sharedir 2>/dev/null)/extension/plpgsql_check.control"
 		;;
@@ -70,6 +93,15 @@ fi
 
 echo "Installing with apt-get: ${missing[*]}" >&2
 with_apt apt-get update -qq
+if [[ " ${missing[*]} " = *" pgbouncer "* ]]; then
+	unpack_pgbouncer
+	mapfile -t missing < <(printf '%s\n' "${missing[@]}" | grep -vx pgbouncer
+		apt-cache depends pgbouncer | sed -nE 's/^ +Depends: (lib.*)/\1/p' |
+			while read -r library; do
+				dpkg-query -W -f '${Status}' "$library" 2>/dev/null | grep -q 'ok installed' ||
+					echo "$library"
+			done)
+fi
 install=(apt-get install -y -qq --no-install-recommends "${missing[@]}")
 
 # Newer headers can pull in a newer server, and that upgrade restarts its clusters.
