@@ -18,6 +18,7 @@
 
 #include "move/move.h"
 #include "planner/planner.h"
+#include "shard/shard.h"
 
 PG_MODULE_MAGIC;
 
@@ -37,6 +38,9 @@ relation_built(PlannerInfo *root, RelOptInfo *rel)
 
 	if (rel->reloptkind == RELOPT_OTHER_MEMBER_REL && query_has_routed_table(root))
 		hints_strip(root, parent_rel(root, rel));
+
+	if (enable_planner && root->part_schemes != NIL)
+		pushdown_prepare(root, rel);
 
 	/* Whether a read can raise is part of its answer, so the setting has no say. */
 	if (rel->part_scheme == NULL || !scheme_make_calm(root, rel))

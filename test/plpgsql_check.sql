@@ -8,7 +8,8 @@ BEGIN
     SELECT string_agg(format('%s, line %s: %s', p.proname, c.lineno, c.message), E'\n')
       INTO findings
       FROM pg_proc p JOIN pg_language l ON l.oid = p.prolang,
-           plpgsql_check_function_tb(p.oid, fatal_errors => false, extra_warnings => false) c
+           plpgsql_check_function_tb(p.oid, CASE p.prorettype WHEN 'trigger'::regtype THEN 'pg_class'::regclass ELSE 0 END,
+                                     fatal_errors => false, extra_warnings => false) c
      WHERE p.pronamespace = 'prefixroute'::regnamespace AND l.lanname = 'plpgsql';
     IF findings IS NOT NULL THEN
         RAISE EXCEPTION E'plpgsql_check found:\n%', findings;

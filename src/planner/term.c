@@ -13,6 +13,7 @@
 
 #include "match.h"
 #include "rule.h"
+#include "shard/shard.h"
 
 /* Looks through varchar, domains and COLLATE. */
 Node *
@@ -119,7 +120,7 @@ Extraction
 term_extraction(const Rule *rule, Node *node, Var **column)
 {
 	FuncExpr *call = (FuncExpr *) strip_relabel(node);
-	RuleFunction *function;
+	const Rule *called;
 
 	if (!IsA(call, FuncExpr) || call->args == NIL ||
 		(*column = as_column(linitial(call->args))) == NULL)
@@ -131,9 +132,8 @@ term_extraction(const Rule *rule, Node *node, Var **column)
 		return EXTRACTS_PREFIX;
 	if (call->funcid < FirstNormalObjectId)
 		return EXTRACTS_NOTHING;
-	function = rule_function(call->funcid, true);
-	if (function && function->role == ROLE_PREFIX &&
-		formula_same_prefixes(&function->rule, rule))
+	called = rule_of_prefix_call(call);
+	if (called && formula_same_prefixes(called, rule))
 		return EXTRACTS_PREFIX;
 	return EXTRACTS_NOTHING;
 }

@@ -60,6 +60,7 @@ BEGIN ATOMIC
            LATERAL (SELECT generate_series(0, modulus - 1) EXCEPT
                     SELECT generate_series(b.remainder, greatest.modulus - 1, b.modulus)
                       FROM prefixroute._bounds(routing.tbl) b) missing (r)
+     WHERE NOT prefixroute._is_shard(routing.tbl)
      GROUP BY modulus;
 END;
 

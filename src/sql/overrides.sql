@@ -71,6 +71,8 @@ CREATE FUNCTION prefixroute._relocation_obstacles(tables regclass[]) RETURNS tex
         UNION ALL
         SELECT format('Partition %s is a foreign table.', member) FROM members WHERE relkind = 'f'
         UNION ALL
+        SELECT prefixroute._shard_obstacles(tables)
+        UNION ALL
         SELECT format('Table %s belongs to another session.', member) FROM members
          WHERE pg_is_other_temp_schema(relnamespace) AND NOT relispartition
         UNION ALL

@@ -70,6 +70,8 @@ CREATE FUNCTION prefixroute._rebuild_obstacles(tables regclass[], dropped regcla
         UNION ALL
         SELECT format('Partition %s is a foreign table.', old) FROM going WHERE relkind = 'f'
         UNION ALL
+        SELECT prefixroute._shard_obstacles(tables)
+        UNION ALL
         SELECT format('Partition %s is being detached.', i.inhrelid::regclass) FROM pg_inherits i
          WHERE i.inhdetachpending AND i.inhparent IN (SELECT unnest(tables || dropped))
         UNION ALL
