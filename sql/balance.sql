@@ -72,5 +72,12 @@ SET search_path = b, prefixroute;
 SELECT *, (SELECT count(*) FROM damaged d WHERE d.key = v.key AND v.expected IS NOT NULL) AS found FROM verify('damaged') v ORDER BY key;
 SELECT count(*) AS lost FROM damaged a WHERE NOT EXISTS (SELECT FROM damaged b WHERE b.key = a.key OFFSET 0) AND key LIKE '%:%';
 
+-- The reports work within a part of work_mem, and leave it as it was.
+BEGIN;
+SET LOCAL work_mem = '100kB';
+SELECT rows, prefixes FROM balance('hot');
+SHOW work_mem;
+COMMIT;
+
 CALL test.drop_schema('b');
 DROP ROLE regress_prefixroute_tenant;

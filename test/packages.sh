@@ -18,12 +18,14 @@ cache=${XDG_CACHE_HOME:-$HOME/.cache}/prefixroute
 pgbouncer_path() { PATH=$PATH:/usr/sbin:$cache/usr/sbin command -v pgbouncer; }
 has_pgbouncer() { "$(pgbouncer_path)" -V; }
 unpack_pgbouncer() {
-	local dir
+	local dir status=0
+	echo "Unpacking Debian's PgBouncer into $cache" >&2
 	dir=$(mktemp -d)
 	[ "$(id -u)" != 0 ] || chown _apt "$dir"
 	(cd "$dir" && apt-get download -qq pgbouncer && mkdir -p "$cache" &&
-		dpkg-deb --extract pgbouncer_*.deb "$cache")
+		dpkg-deb --extract pgbouncer_*.deb "$cache") || status=1
 	rm -r "$dir"
+	return $status
 }
 if [ "${1:-}" = pgbouncer-path ]; then
 	pgbouncer_path
@@ -64,6 +66,8 @@ for purpose in "$@"; do
 		need python3-psycopg "$python" -c 'import psycopg'
 		need nodejs has node
 		need npm has npm
+		# Unpacking needs no sudo, if apt's lists are fresh and its libraries are there.
+		pgbouncer_path >/dev/null || ! has apt-get || unpack_pgbouncer || true
 		need pgbouncer has_pgbouncer
 		;;
 	bench)

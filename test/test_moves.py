@@ -87,9 +87,11 @@ class Moves(TestCase):
         for isolation in ("READ COMMITTED", "REPEATABLE READ"):
             scripts += ["--file", SANDBOX / f"{isolation}.sql"]
             scripts[-1].write_text(WRITER.format(isolation=isolation))
+
+        # pgbench waits for each PREPARE, so clients in one thread could hold each other up.
         writers = subprocess.Popen(
-            ["pgbench", "--no-vacuum", "--protocol=prepared", "--client=4", "--time=3600",
-             "--max-tries=1000", "--random-seed=1", *scripts, "stress"],
+            ["pgbench", "--no-vacuum", "--protocol=prepared", "--client=4", "--jobs=4",
+             "--time=3600", "--max-tries=1000", "--random-seed=1", *scripts, "stress"],
             stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
         self.addCleanup(writers.kill)
 

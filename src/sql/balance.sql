@@ -72,6 +72,13 @@ BEGIN
 END
 $$;
 
+-- Halves work_mem and returns what it was: a hash table that spills needs buffers too, and
+-- the step after it may keep rows as well.  The caller puts it back.
+CREATE FUNCTION prefixroute._halve_work_mem() RETURNS text
+    LANGUAGE sql VOLATILE PARALLEL UNSAFE
+    RETURN (SELECT was FROM current_setting('work_mem') was
+             WHERE set_config('work_mem', greatest(pg_size_bytes(was) / 2048, 64)::text, true) IS NOT NULL);
+
 -- Aggregating partition by partition would keep a hash table for each until the end, so
 -- these settings are what holds memory within work_mem.
 CREATE FUNCTION prefixroute._count_buckets(source text)
@@ -79,6 +86,8 @@ CREATE FUNCTION prefixroute._count_buckets(source text)
     LANGUAGE plpgsql STABLE STRICT PARALLEL UNSAFE
     SET enable_partitionwise_aggregate = off SET hash_mem_multiplier = 1 SET jit = off
 AS $$
+DECLARE
+    allowed constant pg_catalog.text := prefixroute._halve_work_mem();
 BEGIN
     RETURN QUERY EXECUTE pg_catalog.format(
         'SELECT bucket, pg_catalog.sum(n), pg_catalog.count(prefix),
@@ -86,6 +95,7 @@ BEGIN
            FROM (SELECT prefix COLLATE pg_catalog."C", bucket, pg_catalog.count(*) AS n
                    FROM (%s) r (bucket, prefix) GROUP BY 1, 2) p
           GROUP BY 1', source);
+    PERFORM pg_catalog.set_config('work_mem', allowed, true);
 END
 $$;
 
@@ -95,6 +105,8 @@ CREATE FUNCTION prefixroute._count_prefixes(source text, n integer)
     LANGUAGE plpgsql STABLE STRICT PARALLEL UNSAFE
     SET enable_partitionwise_aggregate = off SET hash_mem_multiplier = 1 SET jit = off
 AS $$
+DECLARE
+    allowed constant pg_catalog.text := prefixroute._halve_work_mem();
 BEGIN
     RETURN QUERY EXECUTE pg_catalog.format(
         'SELECT prefix, n, pg_catalog.sum(n) OVER (), pg_catalog.count(prefix) OVER (),
@@ -102,6 +114,7 @@ BEGIN
            FROM (SELECT prefix COLLATE pg_catalog."C", pg_catalog.count(*) AS n
                    FROM (%s) r (bucket, prefix) GROUP BY 1) p
           ORDER BY 2 DESC, 1 LIMIT %s', source, n);
+    PERFORM pg_catalog.set_config('work_mem', allowed, true);
 END
 $$;
 
