@@ -67,12 +67,16 @@
 #if PG_VERSION_NUM >= 180000
 #define run_to_completion(query) ExecutorRun(query, ForwardScanDirection, 0)
 #define column_is_virtual(column) ((column)->attgenerated == ATTRIBUTE_GENERATED_VIRTUAL)
+#define begin_index_scan(table, index, snapshot, keys)                                   \
+	index_beginscan(table, index, snapshot, NULL, keys, 0)
 #define set_enforced(constraint) ((constraint)->is_enforced = true)
 #define collation_sorts_bytewise(oid) (pg_newlocale_from_collation(oid)->collate_is_c)
 #define check_is_enforced(check) ((check)->ccenforced)
 #define column_is_not_null(columns, attnum)                                              \
 	(TupleDescCompactAttr(columns, (attnum) -1)->attnullability == ATTNULLABLE_VALID)
 #else
+#define begin_index_scan(table, index, snapshot, keys)                                   \
+	index_beginscan(table, index, snapshot, keys, 0)
 #define collation_sorts_bytewise(oid) lc_collate_is_c(oid)
 #define check_is_enforced(check) true
 #define run_to_completion(query) ExecutorRun(query, ForwardScanDirection, 0, true)

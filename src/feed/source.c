@@ -1,0 +1,283 @@
+/*
+ * source.c
+ *		Works out, and keeps, how a leaf's changes go into each of its feeds.
+ *
+ * Whatever changes a leaf's columns, key or triggers invalidates the leaf, and
+ * needs a lock that conflicts with the one that our callers hold.
+ */
+#include "postgres.h"
+
+#include "access/htup_details.h"
+#include "access/table.h"
+#include "access/tableam.h"
+#include "catalog/dependency.h"
+#include "catalog/objectaddress.h"
+#include "catalog/pg_constraint.h"
+#include "catalog/pg_partitioned_table.h"
+#include "catalog/pg_trigger.h"
+#include "catalog/pg_type.h"
+#include "commands/trigger.h"
+#include "utils/fmgroids.h"
+#include "utils/hsearch.h"
+#include "utils/inval.h"
+#include "utils/lsyscache.h"
+#include "utils/memutils.h"
+#include "utils/rel.h"
+#include "utils/syscache.h"
+
+#include "feed.h"
+#include "rule.h"
+
+typedef struct Leaf
+{
+	Oid oid;
+	MemoryContext memory;
+	List *captures;
+} Leaf;
+
+static HTAB *leaves;
+
+/* A caller may still be using the entry, so its memory lasts the transaction. */
+static void
+forget_leaf(Leaf *leaf)
+{
+	if (TopTransactionContext)
+		MemoryContextSetParent(leaf->memory, TopTransactionContext);
+	else
+		MemoryContextDelete(leaf->memory);
+	hash_search(leaves, &leaf->oid, HASH_REMOVE, NULL);
+}
+
+static void
+table_changed(Datum arg, Oid table)
+{
+	HASH_SEQ_STATUS all;
+	Leaf *leaf;
+
+	if (OidIsValid(table))
+	{
+		if ((leaf = hash_search(leaves, &table, HASH_FIND, NULL)) != NULL)
+			forget_leaf(leaf);
+		return;
+	}
+	hash_seq_init(&all, leaves);
+	while ((leaf = hash_seq_search(&all)) != NULL)
+		forget_leaf(leaf);
+}
+
+/* The result points into a copy, which outlasts a rebuild of the relcache entry. */
+static List *
+triggers_calling(Relation table, const char *function)
+{
+	TriggerDesc *all = CopyTriggerDesc(table->trigdesc);
+	List *found = NIL;
+
+	for (int i = 0; all && i < all->numtriggers; i++)
+		if (is_own_function(all->triggers[i].tgfoid, function))
+			found = lappend(found, &all->triggers[i]);
+	return found;
+}
+
+List *
+capture_triggers(Relation table)
+{
+	return triggers_calling(table, "_feed_capture");
+}
+
+/* Climbs from an inherited trigger to the table that it was created on. */
+static Oid
+source_of(Oid trigger)
+{
+	Relation catalog = table_open(TriggerRelationId, AccessShareLock);
+	Oid table = InvalidOid;
+
+	while (OidIsValid(trigger))
+	{
+		HeapTuple tuple =
+			get_catalog_object_by_oid(catalog, Anum_pg_trigger_oid, trigger);
+
+		if (!HeapTupleIsValid(tuple))
+			elog(ERROR, "could not find trigger %u", trigger);
+		table = ((Form_pg_trigger) GETSTRUCT(tuple))->tgrelid;
+		trigger = ((Form_pg_trigger) GETSTRUCT(tuple))->tgparentid;
+	}
+	table_close(catalog, AccessShareLock);
+	return table;
+}
+
+static _Noreturn void
+cannot_capture(Oid table, const char *detail)
+{
+	ereport(
+		ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+		errmsg("cannot record the changes of \"%s\" in its feed", get_rel_name(table)),
+		errdetail_internal("%s", detail),
+		errhint("Undo that change to the table, or drop the feed."));
+}
+
+static int
+compare_names(const ListCell *a, const ListCell *b)
+{
+	const JsonbValue *x = &((Column *) lfirst(a))->name;
+	const JsonbValue *y = &((Column *) lfirst(b))->name;
+
+	if (x->val.string.len != y->val.string.len)
+		return x->val.string.len - y->val.string.len;
+	return strcmp(x->val.string.val, y->val.string.val);
+}
+
+static void
+read_columns(Capture *capture, Relation leaf)
+{
+	for (int i = 0; i < RelationGetNumberOfAttributes(leaf); i++)
+	{
+		Form_pg_attribute attribute = TupleDescAttr(RelationGetDescr(leaf), i);
+		const char *name = NameStr(attribute->attname);
+		Column *column;
+
+		if (attribute->attisdropped || column_is_virtual(attribute))
+			continue;
+		column = palloc(sizeof(Column));
+		*column = (Column){.index = i,
+						   .name = json_string(pstrdup(name), strlen(name)),
+						   .type = getBaseType(attribute->atttypid),
+						   .length = attribute->attlen,
+						   .by_value = attribute->attbyval};
+		prepare_column(column, &capture->pins_settings);
+		capture->columns = lappend(capture->columns, column);
+	}
+	list_sort(capture->columns, compare_names);
+}
+
+/* The leaf's counterpart of one of the source's columns. */
+static Column *
+leaf_column(const Capture *capture, Oid source, AttrNumber number)
+{
+	char *name = get_attname(source, number, false);
+	ListCell *cell;
+
+	foreach(cell, capture->columns)
+		if (strcmp(((Column *) lfirst(cell))->name.val.string.val, name) == 0)
+			return lfirst(cell);
+	cannot_capture(source, "A column of its key is not stored.");
+}
+
+/* The one text column that the source is partitioned by, or NULL. */
+static Column *
+partitioning_column(const Capture *capture, Oid source)
+{
+	HeapTuple tuple = SearchSysCacheCopy1(PARTRELID, ObjectIdGetDatum(source));
+	Form_pg_partitioned_table key;
+	Column *column;
+
+	if (!HeapTupleIsValid(tuple))
+		return NULL;
+	key = (Form_pg_partitioned_table) GETSTRUCT(tuple);
+	if (key->partnatts != 1 || key->partattrs.values[0] == InvalidAttrNumber)
+		return NULL;
+	column = leaf_column(capture, source, key->partattrs.values[0]);
+	return column->type == TEXTOID || column->type == VARCHAROID ? column : NULL;
+}
+
+static void
+read_key(Capture *capture, Oid source)
+{
+	Oid constraint;
+	HeapTuple tuple;
+	Form_pg_index index;
+
+	(void) get_primary_key_attnos(source, true, &constraint);
+	if (!OidIsValid(constraint))
+	{
+		if (capture->routed == NULL)
+			cannot_capture(source, "It has no primary key.");
+		capture->key = list_make1(capture->routed);
+		return;
+	}
+	tuple = SearchSysCacheCopy1(INDEXRELID,
+								ObjectIdGetDatum(get_constraint_index(constraint)));
+	if (!HeapTupleIsValid(tuple))
+		elog(ERROR, "cache lookup failed for the index of constraint %u", constraint);
+	index = (Form_pg_index) GETSTRUCT(tuple);
+	if (!index->indimmediate)
+		cannot_capture(source, "Its primary key is deferrable.");
+	for (int i = 0; i < index->indnkeyatts; i++)
+		capture->key =
+			lappend(capture->key, leaf_column(capture, source, index->indkey.values[i]));
+}
+
+/* The trigger's arguments are the format, the images and the rule, which may be empty. */
+static Capture *
+make_capture(Relation leaf, const Trigger *trigger)
+{
+	Capture *capture = palloc0(sizeof(Capture));
+	Oid source = source_of(trigger->tgoid);
+	Relation feed;
+	List *sequences;
+
+	check_trigger_format(trigger, 3);
+	if (leaf->rd_tableam != GetHeapamTableAmRoutine() || !RelationIsPermanent(leaf))
+		cannot_capture(RelationGetRelid(leaf), "It is not a logged heap table.");
+
+	capture->trigger = trigger->tgoid;
+	capture->feed = trigger->tgconstrrelid;
+	capture->has_truncate_trigger = triggers_calling(leaf, "_feed_truncate") != NIL;
+	parse_images(trigger->tgargs[1], capture->includes);
+	read_columns(capture, leaf);
+	if (trigger->tgargs[2][0] != '\0')
+	{
+		rule_parse(trigger->tgargs[2], &capture->rule);
+		capture->routed = partitioning_column(capture, source);
+		if (capture->routed == NULL)
+			cannot_capture(source, "It is not partitioned by a text column.");
+	}
+	read_key(capture, source);
+
+	feed = open_feed_table(capture->feed, RowExclusiveLock);
+	sequences = getOwnedSequences(capture->feed);
+	if (list_length(sequences) != 1)
+		feed_was_altered(feed, "It does not own one sequence.");
+	capture->sequence = linitial_oid(sequences);
+	table_close(feed, NoLock);
+	return capture;
+}
+
+/* The trigger is the leaf's, or that of a table that it was just detached from. */
+Capture *
+capture_for(Relation table, const Trigger *trigger)
+{
+	Oid oid = RelationGetRelid(table);
+	MemoryContext memory;
+	MemoryContext caller;
+	Capture *capture;
+	Leaf *leaf;
+	ListCell *cell;
+	bool known;
+
+	if (leaves == NULL)
+	{
+		HASHCTL options = {.keysize = sizeof(Oid), .entrysize = sizeof(Leaf)};
+
+		leaves =
+			hash_create("prefixroute feed sources", 16, &options, HASH_ELEM | HASH_BLOBS);
+		CacheRegisterRelcacheCallback(table_changed, (Datum) 0);
+	}
+	leaf = hash_search(leaves, &oid, HASH_FIND, NULL);
+	foreach(cell, leaf ? leaf->captures : NIL)
+		if (((Capture *) lfirst(cell))->trigger == trigger->tgoid)
+			return lfirst(cell);
+
+	/* The look-ups can fail or bring invalidations, so the entry is made after them. */
+	memory = AllocSetContextCreate(CurrentMemoryContext, "prefixroute feed source",
+								   ALLOCSET_SMALL_SIZES);
+	caller = MemoryContextSwitchTo(memory);
+	capture = make_capture(table, trigger);
+
+	leaf = hash_search(leaves, &oid, HASH_ENTER, &known);
+	if (!known)
+		*leaf = (Leaf){.oid = oid, .memory = memory};
+	MemoryContextSetParent(memory, known ? leaf->memory : CacheMemoryContext);
+	leaf->captures = lappend(leaf->captures, capture);
+	MemoryContextSwitchTo(caller);
+	return capture;
+}
