@@ -8,10 +8,10 @@ DATA_built = prefixroute--1.0.sql
 SOURCE_DIR := $(dir $(firstword $(MAKEFILE_LIST)))
 SOURCES = $(sort $(wildcard $(SOURCE_DIR)src/*.c $(SOURCE_DIR)src/*/*.c))
 OWN_HEADERS = $(wildcard $(SOURCE_DIR)src/*.h $(SOURCE_DIR)src/*/*.h)
-SQL_PARTS = $(wildcard $(patsubst %,$(SOURCE_DIR)src/sql/%.sql, \
+SQL_PARTS = $(patsubst %,$(SOURCE_DIR)src/sql/%.sql, \
 	header language planner catalog rules guard builtin locate partitions \
 	colocation balance move overrides table_ddl rebuild resize convert rebalance advise \
-	range feed feed_read feed_trim remote shard reference map footer))
+	range feed feed_ddl feed_read feed_trim remote shard reference map footer)
 
 PG_CPPFLAGS = -I$(SOURCE_DIR)src
 

@@ -278,9 +278,12 @@ CREATE FUNCTION prefixroute._grant_leaves(leaves prefixroute._new_leaf[]) RETURN
                 OR EXISTS (SELECT FROM pg_attribute a WHERE a.attrelid = c.oid AND a.attacl IS NOT NULL))));
 
 -- Stops reads and runs the statements, with the tables' foreign keys out of the way.
+-- The setting tells the feeds' event triggers that no row changes.  Anyone can set it, but it
+-- only affects DDL by a table's owner, who can disable triggers.
 CREATE FUNCTION prefixroute._swap(tables regclass[], statements text[], lock_first regclass[] DEFAULT '{}')
     RETURNS void
     LANGUAGE sql VOLATILE STRICT PARALLEL UNSAFE
+    SET prefixroute_feed.moving = on
     RETURN (WITH keys AS MATERIALIZED (SELECT * FROM prefixroute._foreign_keys(tables))
             SELECT prefixroute._run_locked(
                 lock_first || tables || prefixroute._with_partitions(

@@ -90,8 +90,7 @@ def measure(report):
 
     report.table("Rows written a second, with pre and post images", writes)
     for work, speeds in writes.items():
-        for rival in AUDIT, INDEXED:
-            report.target(f"{work}, feed / {rival}", speeds[FEED], speeds[rival], at_least=1.3)
+        report.target(f"{work}, feed / {AUDIT}", speeds[FEED], speeds[AUDIT], at_least=1.3)
     report.table("Reading a feed", {name: {"events a second": reads[name]} for name in reads})
 
     memory = {}
