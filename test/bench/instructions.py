@@ -30,6 +30,7 @@ def measure(report):
     db = server.create_database("bench")
     for layout in OURS, HASHED:
         layout.create(db, partitions=16, indexed=False)
+    partitioned = HASHED.create(db, "_other", partitions=16)
     db("""CREATE TABLE other (id int PRIMARY KEY, note text);
           INSERT INTO other SELECT generate_series(1, 1000); ANALYZE other""")
     db.close()
@@ -52,7 +53,7 @@ def measure(report):
 
     statements = {"point read": "SELECT * FROM other WHERE id = 7", "prepared": "EXECUTE q(7)",
                   "join": "SELECT * FROM other a JOIN other b USING (id) WHERE id < 3",
-                  "core's partitions": f"SELECT * FROM {HASHED.table} WHERE key = 'a'"}
+                  "core's partitions": f"SELECT * FROM {partitioned} WHERE key = 'a'"}
     prepare = "PREPARE q AS SELECT * FROM other WHERE id = $1"
     states = {"not loaded": prepare, "loaded": f"LOAD 'prefixroute'\n{prepare}"}
     others = {work: {state: each(server, preamble, statement, STATEMENTS)
