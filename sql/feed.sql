@@ -204,6 +204,11 @@ SELECT e->'key'->'id', string_agg(coalesce(e->'post_image'->>'n', 'deleted'), ' 
   FROM events('nest_feed') WITH ORDINALITY x (e, n) GROUP BY 1 ORDER BY 1;
 SELECT replays('nest_feed', 'nest');
 
+-- One statement inserts a key twice, and nested ones delete the first row and update the second.
+INSERT INTO nest VALUES (5, 0, NULL, 'UPDATE nest SET n = 2, before = NULL WHERE id = 5'),
+                        (5, 1, 'DELETE FROM nest WHERE id = 5', NULL);
+SELECT string_agg(coalesce(post_image->>'n', 'deleted'), ' ' ORDER BY position) FROM nest_feed WHERE key->'id' = '5';
+
 -- Moves add no events and break no cursor, and the new leaves are followed.
 SET client_min_messages = warning;
 DROP TABLE keyless;

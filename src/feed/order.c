@@ -28,7 +28,7 @@
 
 #include "feed.h"
 
-/* An event of this transaction.  It may have been moved or rolled back since. */
+/* An event of this transaction.  It may have been rolled back since. */
 typedef struct Stored
 {
 	int64 position;
@@ -208,23 +208,29 @@ first_follower(const Event *event, HeapTupleHeader created)
 	return HeapTupleHeaderGetCmax(created);
 }
 
-/* The key's stored events that belong after this one, latest first. */
+/*
+ * Takes out of the index the key's events that belong after this one, latest
+ * first.  No rollback can call for them again: they were written during this
+ * event's statement, so whatever undoes their move undoes them too.
+ */
 static List *
-overtakers(HTAB *keys, const Event *event, CommandId follower)
+take_overtakers(HTAB *keys, const Event *event, CommandId follower)
 {
+	KeyEvents *events = events_of(keys, event->values[FEED_KEY]);
+	Stored *first = NULL;
 	List *later = NIL;
-	int count = 0;
 
-	for (Stored *stored = events_of(keys, event->values[FEED_KEY])->latest;
-		 stored && stored->command >= event->command; stored = stored->earlier)
-	{
-		if (stored->command == event->command)
-			continue;
-		later = lappend(later, stored);
+	for (Stored *stored = events->latest; stored && stored->command >= event->command;
+		 stored = stored->earlier)
 		if (stored->command >= follower)
-			count = list_length(later);
+			first = stored;
+
+	while (first && events->latest != first->earlier)
+	{
+		later = lappend(later, events->latest);
+		events->latest = events->latest->earlier;
 	}
-	return list_truncate(later, count);
+	return later;
 }
 
 /*
@@ -244,7 +250,7 @@ append_event(const Capture *capture, Event *event, HeapTupleHeader created)
 	{
 		if (written->keys == NULL)
 			written->keys = index_own_events(capture->feed);
-		later = overtakers(written->keys, event, follower);
+		later = take_overtakers(written->keys, event, follower);
 	}
 
 	store_event(capture, event);
