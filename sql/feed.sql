@@ -209,6 +209,18 @@ INSERT INTO nest VALUES (5, 0, NULL, 'UPDATE nest SET n = 2, before = NULL WHERE
                         (5, 1, 'DELETE FROM nest WHERE id = 5', NULL);
 SELECT string_agg(coalesce(post_image->>'n', 'deleted'), ' ' ORDER BY position) FROM nest_feed WHERE key->'id' = '5';
 
+-- COPY FREEZE makes rows that forget which command inserted them.
+BEGIN;
+TRUNCATE nest;
+COPY nest (id, n, after) FROM stdin (FREEZE);
+5	0	UPDATE nest SET n = 1 WHERE id = 5
+6	0	DELETE FROM nest WHERE id = 6
+7	0	INSERT INTO nest VALUES (7) ON CONFLICT (id) DO UPDATE SET n = 1
+\.
+COMMIT;
+SELECT key->'id', string_agg(coalesce(post_image->>'n', 'deleted'), ' ' ORDER BY position)
+  FROM nest_feed WHERE key->'id' >= '5' GROUP BY 1 ORDER BY 1;
+
 -- Moves add no events and break no cursor, and the new leaves are followed.
 SET client_min_messages = warning;
 DROP TABLE keyless;

@@ -107,10 +107,17 @@ is_being_restored(const Capture *capture)
 	return !capture->has_truncate_trigger && !check_function_bodies;
 }
 
-/* COPY FREEZE leaves a row no xmin that HeapTupleHeaderGetCmin() would accept. */
+/*
+ * COPY FREEZE leaves a row no xmin that HeapTupleHeaderGetCmin() would accept,
+ * and a command that changes such a row overwrites the number of the one that
+ * made it.  Any earlier number serves to put an insert in its place.
+ */
 static CommandId
 creating_command(HeapTupleHeader row)
 {
+	if (HeapTupleHeaderXminFrozen(row) &&
+		TransactionIdIsValid(HeapTupleHeaderGetRawXmax(row)))
+		return FirstCommandId;
 	return row->t_infomask & HEAP_COMBOCID ? HeapTupleHeaderGetCmin(row)
 										   : HeapTupleHeaderGetRawCommandId(row);
 }
