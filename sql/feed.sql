@@ -221,6 +221,14 @@ COMMIT;
 SELECT key->'id', string_agg(coalesce(post_image->>'n', 'deleted'), ' ' ORDER BY position)
   FROM nest_feed WHERE key->'id' >= '5' GROUP BY 1 ORDER BY 1;
 
+-- Equal numbers are one key, however they are written.
+CREATE TABLE scaled (id numeric PRIMARY KEY, before text, after text);
+SELECT prefixroute.create_feed('scaled_feed', 'scaled', '{pre,post}');
+INSERT INTO scaled VALUES (1.0, NULL, 'INSERT INTO scaled VALUES (1.00)');
+CREATE TRIGGER b AFTER DELETE ON scaled FOR EACH ROW EXECUTE FUNCTION obey();
+DELETE FROM scaled;
+SELECT event_type, key FROM scaled_feed ORDER BY position;
+
 -- Moves add no events and break no cursor, and the new leaves are followed.
 SET client_min_messages = warning;
 DROP TABLE keyless;

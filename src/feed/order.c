@@ -20,7 +20,7 @@
 #include "access/xact.h"
 #include "partitioning/partdesc.h"
 #include "storage/bufmgr.h"
-#include "utils/datum.h"
+#include "utils/fmgrprotos.h"
 #include "utils/hsearch.h"
 #include "utils/memutils.h"
 #include "utils/rel.h"
@@ -80,18 +80,17 @@ written_to(Oid feed)
 	return written;
 }
 
+/* Keys are compared as jsonb, in which 1.0 and 1.00 are the same. */
 static KeyEvents *
 events_of(HTAB *keys, Datum key)
 {
-	Jsonb *jsonb = DatumGetJsonbP(key);
-	uint64 hash = formula_base((Slice){(const char *) jsonb, VARSIZE(jsonb)});
+	uint64 hash =
+		DatumGetUInt64(DirectFunctionCall2(jsonb_hash_extended, key, UInt64GetDatum(0)));
 	bool known;
 	KeyEvents *events = hash_search(keys, &hash, HASH_ENTER, &known);
 
 	if (!known)
 		events->latest = NULL;
-	if (PointerGetDatum(jsonb) != key)
-		pfree(jsonb);
 	return events;
 }
 
@@ -177,7 +176,7 @@ move_to_end(const Capture *capture, HTAB *keys, Stored *stored, Datum key)
 	if (ItemPointerGetBlockNumber(&stored->tid) < RelationGetNumberOfBlocks(leaf) &&
 		table_tuple_fetch_row_version(leaf, &stored->tid, SnapshotSelf, row) &&
 		DatumGetInt64(column_of(row, FEED_POSITION)) == stored->position &&
-		datum_image_eq(column_of(row, FEED_KEY), key, false, -1))
+		DatumGetBool(DirectFunctionCall2(jsonb_eq, column_of(row, FEED_KEY), key)))
 	{
 		Event event = event_in(row);
 
