@@ -134,6 +134,85 @@ class Feed(TestCase):
             self.assertEqual(consumer.drain(self.db), source_rows(self.db))
         self.assertGreater(consumer.events, 1000)
 
+    def test_nested_merges_ctes_and_cascades(self):
+        """Statements that touch a key several times, and cascades, whose triggers fire late."""
+        self.db("""
+            CREATE TABLE parent (key text COLLATE "C" PRIMARY KEY);
+            INSERT INTO parent VALUES ('x');
+            ALTER TABLE t ADD owner text COLLATE "C" DEFAULT 'x'
+                REFERENCES parent ON UPDATE SET NULL ON DELETE CASCADE;
+            CREATE FUNCTION any_key() RETURNS text LANGUAGE sql
+                RETURN format('p%s:1', floor(random() * 3));
+            CREATE FUNCTION write() RETURNS void LANGUAGE plpgsql AS $$
+            DECLARE
+                a constant text := any_key();
+                b constant text := any_key();
+            BEGIN
+                CASE floor(random() * 8)
+                WHEN 0 THEN DELETE FROM t WHERE key = a;
+                WHEN 1 THEN INSERT INTO t VALUES (a, 1), (a, 2), (b, 3), (a, 4)
+                            ON CONFLICT DO NOTHING;
+                WHEN 2 THEN UPDATE t SET n = n + 1;
+                WHEN 3 THEN UPDATE t SET key = b WHERE key = a;
+                WHEN 4 THEN WITH gone AS (DELETE FROM t RETURNING *)
+                            INSERT INTO t SELECT key, n + 1 FROM gone ON CONFLICT DO NOTHING;
+                WHEN 5 THEN MERGE INTO t USING (SELECT a UNION SELECT b) v (key) ON t.key = v.key
+                            WHEN MATCHED AND n > 3 THEN DELETE
+                            WHEN MATCHED THEN UPDATE SET n = n + 1
+                            WHEN NOT MATCHED THEN INSERT VALUES (v.key);
+                WHEN 6 THEN DELETE FROM parent; INSERT INTO parent VALUES ('x');
+                ELSE UPDATE parent SET key = 'y'; UPDATE parent SET key = 'x';
+                END CASE;
+                IF random() < 0.1 THEN RAISE 'undo'; END IF;
+            EXCEPTION WHEN raise_exception OR integrity_constraint_violation
+                        OR triggered_data_change_violation OR cardinality_violation THEN NULL;
+            END $$;
+            CREATE FUNCTION meddle() RETURNS trigger LANGUAGE plpgsql AS $$
+            BEGIN
+                IF pg_trigger_depth() < 4 AND random() < 0.25 THEN PERFORM write(); END IF;
+                RETURN coalesce(NEW, OLD);
+            END $$;
+            CREATE TRIGGER a BEFORE INSERT OR UPDATE OR DELETE ON t
+                FOR EACH ROW EXECUTE FUNCTION meddle();
+            CREATE TRIGGER b AFTER INSERT OR UPDATE OR DELETE ON t
+                FOR EACH ROW EXECUTE FUNCTION meddle();
+            CREATE TRIGGER b AFTER UPDATE OR DELETE ON parent
+                FOR EACH ROW EXECUTE FUNCTION meddle();
+            SELECT setseed(0.5)""")
+        consumer = Consumer()
+        for _ in range(600):
+            self.db("SELECT write(), write()")
+            self.assertEqual(consumer.drain(self.db), source_rows(self.db))
+        self.assertGreater(consumer.events, 1000)
+
+    def test_many_subtransactions_and_rewrites_of_the_feed(self):
+        slow, = self.sessions(1)
+        consumer = Consumer()
+        slow("BEGIN")
+        for n in range(150):
+            slow(f"SAVEPOINT s; INSERT INTO t VALUES ('slow{n}:1')")
+            if n % 3 == 0:
+                slow("ROLLBACK TO s")
+            self.db(f"INSERT INTO t VALUES ('fast{n}:1')")
+            consumer.read(slow if n % 2 else self.db, 1)
+        self.db("VACUUM f")
+        slow("COMMIT")
+        for command in ("VACUUM FREEZE f", "VACUUM FULL f", "CLUSTER f USING f_pkey"):
+            self.assertEqual(consumer.read(self.db, 20), 20)
+            self.db(command)
+        self.assertEqual((consumer.drain(self.db), consumer.events), (source_rows(self.db), 250))
+
+    def test_rebalance_adds_no_events(self):
+        self.db("""
+            SELECT prefixroute.create_rule('own');
+            SELECT prefixroute.convert_table('t', 'key', 'own', 4);
+            INSERT INTO t SELECT i % 2 * (i % 40) || ':' || i FROM generate_series(1, 2000) i""")
+        consumer = Consumer()
+        consumer.read(self.db, 500)
+        self.assertGreater(self.db.value("SELECT count(*) FROM prefixroute.rebalance('t')"), 0)
+        self.db("TRUNCATE t")
+        self.assertEqual((consumer.drain(self.db), consumer.events), ({}, 4000))
+
     def test_an_older_snapshot_repeats_nothing(self):
         slow, old = self.sessions(2)
         slow("BEGIN; INSERT INTO t VALUES ('a:1')")
