@@ -147,6 +147,12 @@ UPDATE one SET id = 1.5;
 INSERT INTO pair VALUES ('x"', 1, 'v');
 SELECT event_type, key, prefix, partition_id = prefixroute.partition_id('1.5') FROM one_feed ORDER BY position;
 SELECT key, partition_id = prefixroute.partition_id('[1, "x\""]') FROM pair_feed;
+CREATE TABLE deep (a numeric[], j jsonb, PRIMARY KEY (a, j));
+SELECT prefixroute.create_feed('deep_feed', 'deep');
+INSERT INTO deep VALUES ('{1.0,NULL}', '{"x": [2.50, {}, "3.0"]}');
+UPDATE deep SET a = '{1.00,NULL}', j = '{"x": [2.5, {}, "3.0"]}';
+SELECT event_type, partition_id = prefixroute.partition_id('[[1, null], {"x": [2.5, {}, "3.0"]}]')
+  FROM deep_feed ORDER BY position;
 
 -- A routed source needs no primary key.
 CREATE TABLE keyless (key text) PARTITION BY HASH (key prefixroute.prefix_ops);

@@ -226,6 +226,40 @@ row_image(List *columns, TupleTableSlot *row, TupleTableSlot *unless_as_in)
 		JsonbValueToJsonb(pushJsonbValue(&state, WJB_END_OBJECT, NULL)));
 }
 
+static void
+trim_number(JsonbValue *value)
+{
+	if (value->type == jbvNumeric)
+		value->val.numeric = DatumGetNumeric(
+			DirectFunctionCall1(numeric_trim_scale, NumericGetDatum(value->val.numeric)));
+}
+
+/* The value with no trailing zeros in its fractions, at any depth. */
+static Jsonb *
+with_trimmed_numbers(JsonbValue value)
+{
+	JsonbParseState *state = NULL;
+	JsonbValue *result = &value;
+	JsonbIterator *items;
+	JsonbIteratorToken token;
+	JsonbValue item;
+
+	trim_number(&value);
+	if (value.type != jbvBinary)
+		return JsonbValueToJsonb(&value);
+
+	items = JsonbIteratorInit(value.val.binary.data);
+	while ((token = JsonbIteratorNext(&items, &item, false)) != WJB_DONE)
+	{
+		bool is_scalar = token == WJB_KEY || token == WJB_VALUE || token == WJB_ELEM;
+
+		if (is_scalar)
+			trim_number(&item);
+		result = pushJsonbValue(&state, token, is_scalar ? &item : NULL);
+	}
+	return JsonbValueToJsonb(result);
+}
+
 /*
  * What stands for the prefix in a feed with no rule: the key's one value as
  * text, or its values as a JSON array.  Equal numbers are written alike.
@@ -245,12 +279,9 @@ key_text(List *key, TupleTableSlot *row)
 
 		if (value.type == jbvString && !is_array)
 			return (Slice){value.val.string.val, value.val.string.len};
-		if (value.type == jbvNumeric)
-			value.val.numeric = DatumGetNumeric(DirectFunctionCall1(
-				numeric_trim_scale, NumericGetDatum(value.val.numeric)));
 		if (is_array)
 			appendStringInfoString(&result, foreach_current_index(cell) ? ", " : "[");
-		jsonb = JsonbValueToJsonb(&value);
+		jsonb = with_trimmed_numbers(value);
 		JsonbToCString(&result, &jsonb->root, (int) VARSIZE(jsonb));
 	}
 	if (is_array)
