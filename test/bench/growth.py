@@ -17,6 +17,8 @@ def reading(report, db):
         rivals = {}
         for layout in OURS, HASHED, BY_COLUMN:
             table = layout.fill(db, suffix, ROWS * scale, TENANTS * scale, partitions=partitions)
+            db("SELECT pg_prewarm(oid) FROM pg_class WHERE relkind IN ('r', 'i') AND relname ^@ %s",
+               table)
             check_rows(db, table, layout.tenant, ROWS // TENANTS)
             for work, condition in ("tenant", layout.tenant), ("point", layout.point):
                 rivals[f"{work}: {layout.name}"] = partial(
@@ -63,6 +65,7 @@ def memory(report):
 
 def measure(report):
     db = Server().create_database("bench")
+    db("CREATE EXTENSION pg_prewarm")
     reading(report, db)
     planning(report, db)
     memory(report)

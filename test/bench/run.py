@@ -21,7 +21,7 @@ def main(parts):
     # On one processor, a client and its backend do not wait for each other to wake.
     os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
     server = Server()
-    server.configure(shared_buffers="2GB", max_wal_size="16GB", checkpoint_timeout="1d",
+    server.configure(shared_buffers="6GB", max_wal_size="16GB", checkpoint_timeout="1d",
                      autovacuum="off", jit="off", max_parallel_workers_per_gather=0,
                      max_parallel_maintenance_workers=0, client_min_messages="warning",
                      enable_partitionwise_join="on", enable_partitionwise_aggregate="on")

@@ -41,6 +41,7 @@ step commit { COMMIT; }
 step rollback { ROLLBACK; }
 
 permutation old span tenant end tenant
+permutation old tenant end old span tenant end
 permutation old resize tenant end tenant
 permutation old convert tenant converted end converted
 permutation old resize by_leaf end by_leaf
