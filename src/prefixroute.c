@@ -36,11 +36,13 @@ relation_built(PlannerInfo *root, RelOptInfo *rel)
 {
 	Routed routed;
 
-	if (rel->reloptkind == RELOPT_OTHER_MEMBER_REL && query_has_routed_table(root))
-		hints_strip(root, parent_rel(root, rel));
-
-	if (enable_planner && root->part_schemes != NIL)
-		pushdown_prepare(root, rel);
+	if (query_has_routed_table(root))
+	{
+		if (rel->reloptkind == RELOPT_OTHER_MEMBER_REL)
+			hints_strip(root, parent_rel(root, rel));
+		if (enable_planner)
+			pushdown_prepare(root, rel);
+	}
 
 	/* Whether a read can raise is part of its answer, so the setting has no say. */
 	if (rel->part_scheme == NULL || !scheme_make_calm(root, rel))

@@ -140,11 +140,14 @@ read_function(Oid function, const RuleFunction *old, RuleFunction *result)
 RuleFunction *
 rule_function(Oid function, bool missing_ok)
 {
-	RuleFunction *entry = hash_search(cache, &function, HASH_FIND, NULL);
+	static RuleFunction *latest; /* one plan asks for the same one many times */
+	RuleFunction *entry = latest;
 	RuleFunction fresh;
 	Overrides *replaced;
 	Overrides *parsed;
 
+	if (entry == NULL || entry->oid != function)
+		entry = latest = hash_search(cache, &function, HASH_FIND, NULL);
 	if (entry && entry->generation == function_generation)
 		return entry;
 	if (!read_function(function, entry, &fresh))

@@ -137,11 +137,12 @@ partexprs_extend(PlannerInfo *root, const Routed *routed)
 {
 	const Rule *rule = &routed->probe->rule;
 	RelOptInfo *rel = routed->rel;
+	bool may_join = list_length(root->parse->rtable) > 1;
 	ListCell *cell;
 
 	if (!(enable_partitionwise_join || enable_partitionwise_aggregate) ||
-		rule->max_span > 0 || rule->take == TAKE_SUFFIX ||
-		count_full_joins(root) > MAX_FULL_JOINS)
+		!(may_join || root->parse->groupClause != NIL) || rule->max_span > 0 ||
+		rule->take == TAKE_SUFFIX || count_full_joins(root) > MAX_FULL_JOINS)
 		return;
 
 	/* Pruning looks only at the first expression, which stays the key. */
