@@ -2,10 +2,10 @@
 import re
 import shutil
 
-from layouts import HASHED, OURS
+from layouts import FIRST_TENANT, HASHED, OURS
 from support import HERE, Server, run
 
-CALLS, STATEMENTS = 5000, 200
+CALLS, STATEMENTS, COPIED = 5000, 200, 50_000
 
 
 def count(server, script, *options):
@@ -26,10 +26,14 @@ def each(server, preamble, statement, times, *options):
 def measure(report):
     server = Server("counted")
     server.control("init")
+    server.configure(enable_partitionwise_join="on", enable_partitionwise_aggregate="on")
     server.control("start")
     db = server.create_database("bench")
     for layout in OURS, HASHED:
         layout.create(db, partitions=16, indexed=False)
+        layout.create(db, "_bare", indexed=False)
+        layout.fill(db, "_full")
+    db(f"COPY ({OURS.rows(COPIED)}) TO '{server.dir}/rows'")
     partitioned = HASHED.create(db, "_other", partitions=16)
     db("""CREATE TABLE other (id int PRIMARY KEY, note text);
           INSERT INTO other SELECT generate_series(1, 1000); ANALYZE other""")
@@ -50,6 +54,15 @@ def measure(report):
     for name, counts in hashing.items():
         report.target(f"hash instructions, {name} / hashtextextended",
                       [counts["prefixroute"]], [counts["hashtextextended"]], at_most=1)
+
+    # In timings, noise hides differences as small as these.
+    read = f"SELECT * FROM {{}}_full WHERE key = 'tenant{FIRST_TENANT}:order:7'"
+    copy = f"COPY {{}}_bare FROM '{server.dir}/rows'"
+    level = {work: {layout.name: each(server, "", statement.format(layout.table), times) / rows
+                    for layout in (OURS, HASHED)}
+             for work, statement, times, rows in (("point read", read, STATEMENTS, 1),
+                                                  ("COPY, no index", copy, 1, COPIED))}
+    report.table("Instructions for one row", level)
 
     statements = {"point read": "SELECT * FROM other WHERE id = 7", "prepared": "EXECUTE q(7)",
                   "join": "SELECT * FROM other a JOIN other b USING (id) WHERE id < 3",
