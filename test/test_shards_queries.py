@@ -145,6 +145,23 @@ class Queries(ShardTestCase):
         shard("SET enable_seqscan = off; SET jit = off")
         self.assertIn("Index Cond", "".join(shard.column("EXPLAIN " + sent)))
 
+    def test_a_custom_rule_is_not_applied_to_rows_that_a_policy_hides(self):
+        create_rule(self.db, "pair", **RULES["pair"][0])
+        self.shard("notes", "pair", 'ref text COLLATE "C", author name')
+        self.db("""INSERT INTO notes VALUES ('T#1#a', 'T#1#b', 'pg_monitor'),
+                                            ('T#1#b', 'no prefix', 'postgres');
+                   ALTER TABLE notes ENABLE ROW LEVEL SECURITY;
+                   CREATE POLICY own ON notes USING (author = current_user);
+                   GRANT SELECT ON notes TO pg_monitor""")
+        for server in SHARDS:
+            self.db(f"""CREATE USER MAPPING FOR PUBLIC SERVER {server}
+                        OPTIONS (user 'postgres', password_required 'false')""")
+        self.db("SET ROLE pg_monitor; SET enable_sort = off")
+        for ending in ["WHERE pair(ref) > 'T'", "ORDER BY pair(ref)", "WHERE pair(key) = 'T#1'"]:
+            self.assertEqual(self.db.column(f"SELECT key FROM notes {ending}"), ["T#1#a"])
+        self.assertIn("starts_with(key, 'T#1'",
+                      self.remote_sql("SELECT key FROM notes WHERE pair(key) = 'T#1'")[0])
+
     def test_a_tenant_is_served_while_another_shard_is_down(self):
         self.shard("orders")
         self.db("""INSERT INTO orders SELECT format('t%s:%s', i % 40, i), i

@@ -58,16 +58,23 @@ rewrite_calls(Node *node, void *context)
  * Core has not yet read the join tree, so it meets only the new form.  Window
  * functions and grouping sets have copies of target expressions elsewhere, which
  * must stay equal to them; neither is ever sent to a shard.
+ *
+ * postgres_fdw sends conditions and sort keys without waiting for row security,
+ * so a call could meet a hidden row there, and raise an error that quotes it.
  */
 static void
 rewrite_query(PlannerInfo *root, RelOptInfo *rel)
 {
 	Calls calls = {root, (int) rel->relid};
 	Query *query = root->parse;
+	List *policies = planner_rt_fetch(rel->relid, root)->securityQuals;
 
+	if (policies != NIL)
+	{
+		(void) rewrite_calls((Node *) policies, &calls);
+		return;
+	}
 	(void) rewrite_calls((Node *) query->jointree, &calls);
-	(void) rewrite_calls((Node *) planner_rt_fetch(rel->relid, root)->securityQuals,
-						 &calls);
 	if (query->hasWindowFuncs || query->groupingSets != NIL)
 		return;
 	(void) rewrite_calls((Node *) query->targetList, &calls);
