@@ -80,6 +80,18 @@ class Creation(ShardTestCase):
         self.db(FILL.format("orders"))
         self.assert_found_by_key(self.db, "orders", 400)
 
+    def test_a_shard_whose_rows_may_break_a_check_is_not_taken(self):
+        add = "ALTER TABLE orders ADD CONSTRAINT sound CHECK (n > 0) NOT VALID"
+        self.parent()
+        self.db(f"BEGIN; {CREATE}; ROLLBACK")
+        for session in [self.db, *self.shards.values()]:
+            session(add)
+        # New partitions count as validated, whatever their parent says.
+        self.assert_refused(self.db, CREATE, "55000", "constraint sound is a CHECK NOT VALID")
+        for shard in self.shards.values():
+            shard("ALTER TABLE orders VALIDATE CONSTRAINT sound")
+        self.assertEqual(self.db.value(CREATE), 4)
+
     def test_an_unfit_server_is_refused(self):
         create_rule(self.db, "own")
         self.db("CREATE COLLATION mine (locale = 'C')")
@@ -267,6 +279,27 @@ class ShardedTable(ShardTestCase):
         for (_, problem), words in zip(problems, ["constraint small is missing",
                                                   "orders_p4_0 is missing", "cannot be reached"]):
             self.assertIn(words, problem)
+
+    def test_a_constraint_that_a_shard_has_not_validated_is_reported(self):
+        check = "SELECT problem FROM prefixroute.check_shards('orders')"
+        on_shards = "SELECT prefixroute.for_each_shard('orders', %s)"
+        constraints = {"CHECK (n > 0)": "constraint sound is a CHECK"}
+        if self.db.connection.server_version >= 180000:
+            constraints["NOT NULL n"] = "column n is integer NOT NULL"
+        for constraint, fact in constraints.items():
+            add = f"ALTER TABLE orders ADD CONSTRAINT sound {constraint} NOT VALID"
+            validate = "ALTER TABLE orders VALIDATE CONSTRAINT sound"
+            self.db(on_shards, add)
+            self.db(add)
+            self.shards["east"](validate)
+            self.assertEqual(self.db(check), [])
+            self.db(validate)
+            self.assertEqual(self.db.column(check), [
+                f"On server west, {fact} NOT VALID, but should be {fact.split(' is ')[1]}."])
+            self.shards["west"](validate)
+            self.assertEqual(self.db(check), [])
+            self.db(on_shards, "ALTER TABLE orders DROP CONSTRAINT sound")
+            self.db("ALTER TABLE orders DROP CONSTRAINT sound")
 
     def test_commands_on_partitions_and_shards(self):
         each = "SELECT result FROM prefixroute.for_each_partition('orders', %s, %s, %s)"

@@ -180,6 +180,15 @@ CREATE FUNCTION prefixroute._database_facts(collations text[]) RETURNS jsonb
            || (SELECT coalesce(jsonb_object_agg('collation ' || name, prefixroute._locale_text(to_jsonb(c))), '{}')
                  FROM unnest(collations) name JOIN pg_collation c ON c.oid = to_regcollation(name));
 
+-- 'NOT VALID' if the planner does not rely on a constraint, or else NULL.  A foreign partition
+-- that is newer than the constraint has it as valid, though its rows were never read.
+CREATE FUNCTION prefixroute._not_valid(tbl regclass, name name) RETURNS text
+    LANGUAGE sql STABLE STRICT PARALLEL SAFE
+    RETURN (SELECT CASE WHEN NOT bool_or(k.convalidated) THEN 'NOT VALID' END FROM pg_constraint k
+             WHERE k.conname = name AND k.conrelid = ANY (tbl::oid || ARRAY(
+                 SELECT f.ftrelid FROM pg_inherits i JOIN pg_foreign_table f ON f.ftrelid = i.inhrelid
+                  WHERE i.inhparent = tbl)));
+
 CREATE FUNCTION prefixroute._column_facts(tbl regclass) RETURNS jsonb
     LANGUAGE sql STABLE STRICT PARALLEL RESTRICTED
     SET search_path = pg_catalog, pg_temp SET quote_all_identifiers = off
@@ -187,10 +196,13 @@ CREATE FUNCTION prefixroute._column_facts(tbl regclass) RETURNS jsonb
                        format_type(a.atttypid, a.atttypmod),
                        'COLLATE ' || nullif(nullif(a.attcollation, 0), 'default'::regcollation)::regcollation,
                        CASE WHEN a.attnotnull THEN 'NOT NULL' END,
-                       CASE WHEN a.attgenerated <> '' THEN 'GENERATED' END)), '{}')
+                       CASE WHEN a.attgenerated <> '' THEN 'GENERATED' END,
+                       (SELECT prefixroute._not_valid(tbl, k.conname) FROM pg_constraint k
+                         WHERE k.conrelid = tbl AND k.contype = 'n' AND k.conkey = ARRAY[a.attnum]))), '{}')
               FROM pg_attribute a WHERE a.attrelid = tbl AND a.attnum > 0 AND NOT a.attisdropped);
 
--- A sentence for each fact that differs.  A shard may have further constraints of its own.
+-- A sentence for each fact that differs.  A shard may have further constraints of its own, and
+-- may be the first to validate one.
 CREATE FUNCTION prefixroute._differences(server text, here jsonb, there jsonb) RETURNS text[]
     LANGUAGE sql STABLE STRICT PARALLEL SAFE
     RETURN ARRAY(
@@ -198,6 +210,7 @@ CREATE FUNCTION prefixroute._differences(server text, here jsonb, there jsonb) R
                       coalesce(left(t.value, 500), 'missing'), coalesce(left(h.value, 500), 'absent'))
           FROM jsonb_each_text(here) h FULL JOIN jsonb_each_text(there) t USING (key)
          WHERE h.value IS DISTINCT FROM t.value AND (h.value IS NOT NULL OR key NOT LIKE 'constraint %')
+           AND (h.value = t.value || ' NOT VALID') IS NOT TRUE
          ORDER BY key COLLATE "C");
 
 -- Whether a server is fit to hold rows of a table.  postgres_fdw lets it compare and sort

@@ -48,8 +48,8 @@ CREATE FUNCTION prefixroute._shard_facts(tbl regclass, server text DEFAULT NULL)
             SELECT 'the primary key', format('PRIMARY KEY (%I)', r.key_column) FROM prefixroute._routed r
              WHERE r.tbl = _shard_facts.tbl AND server IS NOT NULL
             UNION ALL
-            SELECT 'constraint ' || quote_ident(k.conname), 'a CHECK' FROM pg_constraint k
-             WHERE k.conrelid = tbl AND k.contype = 'c'
+            SELECT 'constraint ' || quote_ident(k.conname), concat_ws(' ', 'a CHECK', prefixroute._not_valid(tbl, k.conname))
+              FROM pg_constraint k WHERE k.conrelid = tbl AND k.contype = 'c'
             UNION ALL
             SELECT 'constraint prefixroute_shard', 'a CHECK' WHERE server IS NOT NULL
             UNION ALL
