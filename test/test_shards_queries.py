@@ -145,6 +145,30 @@ class Queries(ShardTestCase):
         shard("SET enable_seqscan = off; SET jit = off")
         self.assertIn("Index Cond", "".join(shard.column("EXPLAIN " + sent)))
 
+    def test_an_order_by_another_collation_is_not_left_to_a_shard(self):
+        if not self.db("SELECT 1 FROM pg_collation WHERE collname = 'en-x-icu'"):
+            self.skipTest("the server has no ICU")
+        create_rule(self.db, "pair", **RULES["pair"][0])
+        self.shard("orders", "pair", 'name text COLLATE "en-x-icu", n integer')
+        self.db("""CREATE SCHEMA plain; CREATE TABLE plain.orders (LIKE orders);
+                   INSERT INTO plain.orders
+                   SELECT format('T#%s#%s', i % 9, i), substr('aBcD', 1 + i % 4, 1) || '##' || i, i
+                     FROM generate_series(1, 90) i;
+                   INSERT INTO orders TABLE plain.orders; ANALYZE orders;
+                   SET enable_sort = off; SET enable_hashagg = off; SET enable_hashjoin = off""")
+        for query in [
+                'SELECT ARRAY(SELECT n FROM orders ORDER BY name COLLATE "default")',
+                'SELECT count(*) FROM orders GROUP BY pair(name) COLLATE "default"',
+                'SELECT array_agg(n ORDER BY name COLLATE "C") FROM orders GROUP BY pair(key)',
+                """SELECT ARRAY(SELECT a.n FROM orders a JOIN orders b USING (key)
+                                 ORDER BY b.name COLLATE "default")""",
+                """SELECT ARRAY(SELECT n FROM (SELECT name COLLATE "default", n FROM orders
+                                               UNION ALL
+                                               SELECT name COLLATE "default", n FROM orders) u
+                                 ORDER BY name)"""]:
+            self.assert_right(query)
+        self.assert_sent("SELECT n FROM orders ORDER BY name", 4, "ORDER BY")
+
     def test_a_custom_rule_is_not_applied_to_rows_that_a_policy_hides(self):
         create_rule(self.db, "pair", **RULES["pair"][0])
         self.shard("notes", "pair", 'ref text COLLATE "C", author name')

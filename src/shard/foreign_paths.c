@@ -3,9 +3,10 @@
  *		Tells postgres_fdw what it cannot know about a routed table's partitions.
  *
  * postgres_fdw still decides what is safe to send, and builds every path.  We
- * stand between it and core to add implied conditions and to correct estimates.
- * Its own remedy, use_remote_estimate, would make a generic plan need every shard
- * to be up, whichever tenant it is for.
+ * stand between it and core to add implied conditions, to hold back what it would
+ * send wrongly, and to correct estimates.  Its own remedy for those,
+ * use_remote_estimate, would make a generic plan need every shard to be up,
+ * whichever tenant it is for.
  */
 #include "postgres.h"
 
@@ -113,6 +114,70 @@ scan_size(PlannerInfo *root, RelOptInfo *leaf, Oid table)
 	routine_of(leaf)->next->GetForeignRelSize(root, leaf, table);
 }
 
+/*
+ * postgres_fdw never sends a COLLATE.  It overlooks one that names the default,
+ * or is in an aggregate's ORDER BY, and the shard then goes by the column's own.
+ */
+static bool
+changes_collation(Node *node, void *context)
+{
+	if (node && IsA(node, RelabelType))
+	{
+		Oid own = exprCollation((Node *) ((RelabelType *) node)->arg);
+
+		if (OidIsValid(own) && own != exprCollation(node))
+			return true;
+	}
+	return expression_tree_walker(node, changes_collation, context);
+}
+
+/* Under a UNION ALL, the COLLATE can be in the relation's own output. */
+static bool
+shard_would_missort(RelOptInfo *rel, List *pathkeys)
+{
+	ListCell *cell;
+	ListCell *member;
+
+	foreach(cell, pathkeys)
+	{
+		EquivalenceClass *equals = lfirst_node(PathKey, cell)->pk_eclass;
+
+		if (equals->ec_collation != DEFAULT_COLLATION_OID)
+			continue;
+		if (changes_collation((Node *) rel->reltarget->exprs, NULL))
+			return true;
+		foreach(member, equals->ec_members)
+		{
+			if (changes_collation(
+					(Node *) lfirst_node(EquivalenceMember, member)->em_expr, NULL))
+				return true;
+		}
+	}
+	return false;
+}
+
+/* A path that claims no order is sent without ORDER BY. */
+static void
+drop_wrong_orders(RelOptInfo *rel)
+{
+	ListCell *cell;
+
+	foreach(cell, rel->pathlist)
+	{
+		Path *path = lfirst(cell);
+
+		if (IsA(path, ForeignPath) && shard_would_missort(rel, path->pathkeys))
+			path->pathkeys = NIL;
+	}
+}
+
+static void
+scan_paths(PlannerInfo *root, RelOptInfo *leaf, Oid table)
+{
+	routine_of(leaf)->next->GetForeignPaths(root, leaf, table);
+	drop_wrong_orders(leaf);
+}
+
 /* The conditions of the scans under a join. */
 static List *
 scan_clauses(PlannerInfo *root, RelOptInfo *join)
@@ -172,6 +237,7 @@ join_paths(PlannerInfo *root, RelOptInfo *join, RelOptInfo *outer, RelOptInfo *i
 	foreach(cell, scans)
 		lfirst_node(RestrictInfo, cell)->eval_cost.per_tuple =
 			scan_costs[foreach_current_index(cell)];
+	drop_wrong_orders(join);
 }
 
 static bool
@@ -200,6 +266,10 @@ upper_paths(PlannerInfo *root, UpperRelationKind stage, RelOptInfo *input,
 	List *local_paths = output->pathlist;
 	ListCell *cell;
 
+	if (stage == UPPERREL_GROUP_AGG &&
+		(changes_collation((Node *) ((GroupPathExtraData *) extra)->targetList, NULL) ||
+		 changes_collation(((GroupPathExtraData *) extra)->havingQual, NULL)))
+		return;
 	if (by_prefix)
 		output->pathlist = NIL;
 	shard->next->GetForeignUpperPaths(root, stage, input, output, extra);
@@ -230,6 +300,7 @@ foreign_paths_assist(RelOptInfo *leaf, const Rule *rule)
 	shard = palloc(sizeof(ShardRoutine));
 	*shard = (ShardRoutine){*next, next, rule};
 	shard->routine.GetForeignRelSize = scan_size;
+	shard->routine.GetForeignPaths = scan_paths;
 	shard->routine.GetForeignJoinPaths = join_paths;
 	shard->routine.GetForeignUpperPaths = upper_paths;
 	leaf->fdwroutine = &shard->routine;
