@@ -40,8 +40,7 @@ relation_built(PlannerInfo *root, RelOptInfo *rel)
 	{
 		if (rel->reloptkind == RELOPT_OTHER_MEMBER_REL)
 			hints_strip(root, parent_rel(root, rel));
-		if (enable_planner)
-			pushdown_prepare(root, rel);
+		pushdown_prepare(root, rel, enable_planner);
 	}
 
 	/* Whether a read can raise is part of its answer, so the setting has no say. */

@@ -166,7 +166,9 @@ class Queries(ShardTestCase):
                                                UNION ALL
                                                SELECT name COLLATE "default", n FROM orders) u
                                  ORDER BY name)"""]:
-            self.assert_right(query)
+            for setting in "off", "on":
+                self.db(f"SET prefixroute.enable_planner = {setting}")
+                self.assert_right(query)
         self.assert_sent("SELECT n FROM orders ORDER BY name", 4, "ORDER BY")
 
     def test_a_custom_rule_is_not_applied_to_rows_that_a_policy_hides(self):

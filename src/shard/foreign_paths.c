@@ -29,7 +29,7 @@ typedef struct ShardRoutine
 {
 	FdwRoutine routine;
 	FdwRoutine *next;
-	const Rule *rule;
+	const Rule *rule; /* NULL to hold back wrong paths, and do no more */
 } ShardRoutine;
 
 static ShardRoutine *
@@ -198,8 +198,8 @@ scan_clauses(PlannerInfo *root, RelOptInfo *join)
  * conditions are paid for already.  Only costs change here, never a condition.
  */
 static void
-join_paths(PlannerInfo *root, RelOptInfo *join, RelOptInfo *outer, RelOptInfo *inner,
-		   JoinType type, JoinPathExtraData *extra)
+recosted_join_paths(PlannerInfo *root, RelOptInfo *join, RelOptInfo *outer,
+					RelOptInfo *inner, JoinType type, JoinPathExtraData *extra)
 {
 	double share = 1 / Max(outer->rows, 1) + 1 / Max(inner->rows, 1);
 	List *scans = scan_clauses(root, join);
@@ -207,13 +207,6 @@ join_paths(PlannerInfo *root, RelOptInfo *join, RelOptInfo *outer, RelOptInfo *i
 	JoinPathExtraData hashed = *extra;
 	bool can_hash = false;
 	ListCell *cell;
-
-	/*
-	 * Since 17, postgres_fdw sends a semi-join even if one of its conditions has to
-	 * stay here, and then asks the shard for columns that the join does not return.
-	 */
-	if (type == JOIN_SEMI)
-		return;
 
 	hashed.restrictlist = NIL;
 	foreach(cell, extra->restrictlist)
@@ -237,6 +230,24 @@ join_paths(PlannerInfo *root, RelOptInfo *join, RelOptInfo *outer, RelOptInfo *i
 	foreach(cell, scans)
 		lfirst_node(RestrictInfo, cell)->eval_cost.per_tuple =
 			scan_costs[foreach_current_index(cell)];
+}
+
+static void
+join_paths(PlannerInfo *root, RelOptInfo *join, RelOptInfo *outer, RelOptInfo *inner,
+		   JoinType type, JoinPathExtraData *extra)
+{
+	ShardRoutine *shard = routine_of(join);
+
+	/*
+	 * Since 17, postgres_fdw sends a semi-join even if one of its conditions has to
+	 * stay here, and then asks the shard for columns that the join does not return.
+	 */
+	if (type == JOIN_SEMI)
+		return;
+	if (shard->rule)
+		recosted_join_paths(root, join, outer, inner, type, extra);
+	else
+		shard->next->GetForeignJoinPaths(root, join, outer, inner, type, extra);
 	drop_wrong_orders(join);
 }
 
@@ -261,8 +272,8 @@ upper_paths(PlannerInfo *root, UpperRelationKind stage, RelOptInfo *input,
 			RelOptInfo *output, void *extra)
 {
 	ShardRoutine *shard = routine_of(output);
-	bool by_prefix =
-		stage == UPPERREL_GROUP_AGG && groups_by_prefix(root, shard->rule, extra);
+	bool by_prefix = stage == UPPERREL_GROUP_AGG && shard->rule &&
+					 groups_by_prefix(root, shard->rule, extra);
 	List *local_paths = output->pathlist;
 	ListCell *cell;
 
@@ -299,7 +310,8 @@ foreign_paths_assist(RelOptInfo *leaf, const Rule *rule)
 		return;
 	shard = palloc(sizeof(ShardRoutine));
 	*shard = (ShardRoutine){*next, next, rule};
-	shard->routine.GetForeignRelSize = scan_size;
+	if (rule)
+		shard->routine.GetForeignRelSize = scan_size;
 	shard->routine.GetForeignPaths = scan_paths;
 	shard->routine.GetForeignJoinPaths = join_paths;
 	shard->routine.GetForeignUpperPaths = upper_paths;

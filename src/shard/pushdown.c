@@ -82,9 +82,12 @@ rewrite_query(PlannerInfo *root, RelOptInfo *rel)
 	(void) rewrite_calls(query->havingQual, &calls);
 }
 
-/* Called for each relation that core builds, before any of its conditions is read. */
+/*
+ * Called for each relation that core builds, before any of its conditions is read.
+ * What postgres_fdw would send wrongly is held back even without "optimize".
+ */
 void
-pushdown_prepare(PlannerInfo *root, RelOptInfo *rel)
+pushdown_prepare(PlannerInfo *root, RelOptInfo *rel, bool optimize)
 {
 	if (rel->fdwroutine && rel->reloptkind == RELOPT_OTHER_MEMBER_REL)
 	{
@@ -93,9 +96,9 @@ pushdown_prepare(PlannerInfo *root, RelOptInfo *rel)
 			scheme ? rule_of_support_function(scheme->partsupfunc) : NULL;
 
 		if (function)
-			foreign_paths_assist(rel, &function->rule);
+			foreign_paths_assist(rel, optimize ? &function->rule : NULL);
 	}
-	else if (rel->part_scheme && rel->reloptkind == RELOPT_BASEREL &&
+	else if (optimize && rel->part_scheme && rel->reloptkind == RELOPT_BASEREL &&
 			 is_rule_function(rel->part_scheme->partsupfunc) && is_sharded(root, rel))
 		rewrite_query(root, rel);
 }

@@ -19,7 +19,7 @@ extern void make_call_portable(PlannerInfo *root, FuncExpr *call);
 extern void foreign_paths_assist(RelOptInfo *leaf, const Rule *rule);
 
 /* pushdown.c */
-extern void pushdown_prepare(PlannerInfo *root, RelOptInfo *rel);
+extern void pushdown_prepare(PlannerInfo *root, RelOptInfo *rel, bool optimize);
 
 #pragma GCC visibility pop
 
