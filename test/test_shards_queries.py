@@ -39,6 +39,13 @@ class Queries(ShardTestCase):
                    ALTER SERVER east OPTIONS (DROP batch_size);
                    ALTER SERVER west OPTIONS (DROP batch_size)""")
 
+    def become_reader_of(self, table):
+        """Switches to a role that row security applies to, and that can reach the shards."""
+        for server in SHARDS:
+            self.db(f"""CREATE USER MAPPING FOR PUBLIC SERVER {server}
+                        OPTIONS (user 'postgres', password_required 'false')""")
+        self.db(f"GRANT SELECT ON {table} TO pg_monitor; SET ROLE pg_monitor")
+
     def assert_right(self, query):
         answer = sorted(self.db(query), key=repr)
         self.db("SET search_path = plain, public")
@@ -129,12 +136,8 @@ class Queries(ShardTestCase):
 
         self.db("""ALTER TABLE orders ENABLE ROW LEVEL SECURITY;
                    CREATE POLICY own ON orders USING (pair(key) = current_setting('app.tenant'));
-                   CREATE USER MAPPING FOR PUBLIC SERVER east
-                       OPTIONS (user 'postgres', password_required 'false');
-                   CREATE USER MAPPING FOR PUBLIC SERVER west
-                       OPTIONS (user 'postgres', password_required 'false');
-                   GRANT SELECT ON orders TO pg_monitor;
-                   SET ROLE pg_monitor; SET app.tenant = 'T#7'""")
+                   SET app.tenant = 'T#7'""")
+        self.become_reader_of("orders")
         self.assertEqual(self.db("SELECT pair(key), sum(n) FROM orders GROUP BY 1"), [("T#7", 621)])
         self.assertEqual(self.db.value("SELECT rows FROM prefixroute.balance('orders')"), 3)
         self.db("RESET ROLE")
@@ -178,11 +181,8 @@ class Queries(ShardTestCase):
                                             ('T#1#b', 'no prefix', 'postgres');
                    ALTER TABLE notes ENABLE ROW LEVEL SECURITY;
                    CREATE POLICY own ON notes USING (author = current_user);
-                   GRANT SELECT ON notes TO pg_monitor""")
-        for server in SHARDS:
-            self.db(f"""CREATE USER MAPPING FOR PUBLIC SERVER {server}
-                        OPTIONS (user 'postgres', password_required 'false')""")
-        self.db("SET ROLE pg_monitor; SET enable_sort = off")
+                   SET enable_sort = off""")
+        self.become_reader_of("notes")
         for ending in ["WHERE pair(ref) > 'T'", "ORDER BY pair(ref)", "WHERE pair(key) = 'T#1'"]:
             self.assertEqual(self.db.column(f"SELECT key FROM notes {ending}"), ["T#1#a"])
         self.assertIn("starts_with(key, 'T#1'",
