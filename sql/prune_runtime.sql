@@ -1,6 +1,7 @@
 -- Pruning by values that the planner does not know.
 CREATE SCHEMA p;
 SET search_path = p, prefixroute;
+SET prefixroute.enable_binding = off;
 CALL test.make('t', 'prefix', 16, 'SELECT key FROM test.keys');
 SELECT create_rule('spread', span => 3);
 CALL test.make('spanned', 'spread', 16, 'SELECT key FROM test.keys');

@@ -15,7 +15,10 @@
 #include "optimizer/plancat.h"
 #include "optimizer/planner.h"
 #include "utils/guc.h"
+#include "utils/plancache.h"
+#include "utils/snapmgr.h"
 
+#include "bind/bind.h"
 #include "move/move.h"
 #include "planner/planner.h"
 #include "shard/shard.h"
@@ -26,11 +29,30 @@ PG_MODULE_MAGIC;
 PGDLLEXPORT void _PG_init(void); /* NOLINT(bugprone-reserved-identifier) */
 
 static bool enable_planner = true;
+static planner_hook_type next_planner_hook;
 static get_relation_info_hook_type next_relation_info_hook;
 static get_index_stats_hook_type next_index_stats_hook;
 static set_rel_pathlist_hook_type next_pathlist_hook;
 static create_upper_paths_hook_type next_upper_paths_hook;
 static ExecutorStart_hook_type next_executor_start_hook;
+static ExecutorRun_hook_type next_executor_run_hook;
+
+static PlannedStmt *
+on_planner(Query *query, const char *text, int cursor_options, ParamListInfo params)
+{
+	return bind_plan(next_planner_hook ? next_planner_hook : standard_planner, query,
+					 text, cursor_options, params);
+}
+
+/* Returns how many partitions, at most, are left to plan for. */
+static int
+prune(PlannerInfo *root, const RoutedRel *routed)
+{
+	List *matches = match_key(root, routed, applicable_quals(root, routed->rel), NULL);
+	int live_parts = hints_for_planning(root, routed, matches);
+
+	return live_parts > 1 && bind_table(root, routed, matches) ? 1 : live_parts;
+}
 
 /* Runs after core has read a table's catalog entries, before it prunes. */
 static void
@@ -44,6 +66,7 @@ relation_built(PlannerInfo *root, RelOptInfo *rel)
 		if (rel->reloptkind == RELOPT_OTHER_MEMBER_REL)
 		{
 			hints_strip(root, parent_rel(root, rel));
+			model_found(parent_rel(root, rel));
 			estimates_inherit(root, rel);
 		}
 		pushdown_prepare(root, rel, enable_planner);
@@ -56,7 +79,7 @@ relation_built(PlannerInfo *root, RelOptInfo *rel)
 		return;
 	subqueries_take_prefix(root, &routed);
 	if (enable_partition_pruning && OidIsValid(routed.hint_operator))
-		live_parts = hints_for_planning(root, &routed);
+		live_parts = prune(root, &routed);
 	partexprs_extend(root, &routed, live_parts);
 	estimates_prepare(root, &routed);
 }
@@ -82,7 +105,9 @@ on_index_stats(PlannerInfo *root, Oid index, AttrNumber column,
 static void
 on_pathlist(PlannerInfo *root, RelOptInfo *rel, Index relid, RangeTblEntry *entry)
 {
-	if (enable_planner && query_has_routed_table(root) && !IS_DUMMY_REL(rel))
+	if (has_model(rel))
+		model_hide_partitioning(rel);
+	else if (enable_planner && query_has_routed_table(root) && !IS_DUMMY_REL(rel))
 	{
 		if (!entry->inh && entry->relkind == RELKIND_RELATION &&
 			entry->tablesample == NULL)
@@ -110,8 +135,21 @@ on_upper_paths(PlannerInfo *root, UpperRelationKind stage, RelOptInfo *input,
 		if (enable_planner && enable_partition_pruning)
 			hints_for_rescans(root);
 	}
+	if (root->glob->subplans != NIL && stage == UPPERREL_FINAL &&
+		root->parent_root == NULL)
+		bind_describe_models(root);
 	if (next_upper_paths_hook)
 		next_upper_paths_hook(root, stage, input, output, extra);
+}
+
+static void
+start_executor(QueryDesc *query, int flags)
+{
+	keep_first_result_rels(query);
+	if (next_executor_start_hook)
+		next_executor_start_hook(query, flags);
+	else
+		standard_ExecutorStart(query, flags);
 }
 
 static void
@@ -119,11 +157,32 @@ on_executor_start(QueryDesc *query, int flags)
 {
 	if (!(flags & EXEC_FLAG_EXPLAIN_ONLY))
 		check_snapshot_sees_moves(query);
-	keep_first_result_rels(query);
-	if (next_executor_start_hook)
-		next_executor_start_hook(query, flags);
+	if (needs_binding(query->plannedstmt))
+		bind_and_start(query, flags, start_executor);
 	else
-		standard_ExecutorStart(query, flags);
+		start_executor(query, flags);
+}
+
+static void
+on_executor_run(QueryDesc *query, ScanDirection direction,
+				uint64 count BEFORE_18(bool once))
+{
+	bool pushed = bind_push_snapshot(query);
+
+	if (next_executor_run_hook)
+		next_executor_run_hook(query, direction, count BEFORE_18(once));
+	else
+		standard_ExecutorRun(query, direction, count BEFORE_18(once));
+	if (pushed)
+		PopActiveSnapshot();
+}
+
+/* The setting also applies to statements that are already prepared. */
+static void
+assign_enable_binding(bool value, void *extra)
+{
+	if (value != enable_binding)
+		ResetPlanCache();
 }
 
 void
@@ -133,6 +192,11 @@ _PG_init(void)
 		"prefixroute.enable_planner",
 		"Enables pruning, index ranges and partitionwise plans by prefix.", NULL,
 		&enable_planner, true, PGC_USERSET, GUC_EXPLAIN, NULL, NULL, NULL);
+	DefineCustomBoolVariable(
+		"prefixroute.enable_binding",
+		"Enables plans for one partition that is chosen when the statement starts.", NULL,
+		&enable_binding, true, PGC_USERSET, GUC_EXPLAIN, NULL, assign_enable_binding,
+		NULL);
 	DefineCustomIntVariable(
 		"prefixroute.partitionwise_join_limit",
 		"Sets how many joins of partitions may be considered for a join on the prefix.",
@@ -144,7 +208,11 @@ _PG_init(void)
 	rule_cache_init();
 	unique_errors_init();
 	colocated_init();
+	leaf_cache_init();
+	binding_init();
 
+	next_planner_hook = planner_hook;
+	planner_hook = on_planner;
 	next_relation_info_hook = get_relation_info_hook;
 	get_relation_info_hook = on_relation_info;
 	next_index_stats_hook = get_index_stats_hook;
@@ -155,4 +223,6 @@ _PG_init(void)
 	create_upper_paths_hook = on_upper_paths;
 	next_executor_start_hook = ExecutorStart_hook;
 	ExecutorStart_hook = on_executor_start;
+	next_executor_run_hook = ExecutorRun_hook;
+	ExecutorRun_hook = on_executor_run;
 }

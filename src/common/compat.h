@@ -84,9 +84,17 @@ typedef RelFileNode Storage;
 					  (source)->nullable_relids)
 #endif
 
+#if PG_VERSION_NUM >= 160000
+#define lacks_params(flags) (((flags) & EXEC_FLAG_EXPLAIN_GENERIC) != 0)
+#else
+#define lacks_params(flags) false
+#endif
+
 #if PG_VERSION_NUM >= 170000
+#define add_subplan_path(glob) ((glob)->subpaths = lappend((glob)->subpaths, NULL))
 #define rewrites_column(type) ((type) == AT_AlterColumnType || (type) == AT_SetExpression)
 #else
+#define add_subplan_path(glob) ((void) 0)
 #define rewrites_column(type) ((type) == AT_AlterColumnType)
 #endif
 

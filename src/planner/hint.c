@@ -156,11 +156,10 @@ core_prunes(const RoutedRel *routed, const Match *match)
 
 /* Returns how many partitions, at most, the hint or a plain equality leaves. */
 int
-hints_for_planning(PlannerInfo *root, const RoutedRel *routed)
+hints_for_planning(PlannerInfo *root, const RoutedRel *routed, List *matches)
 {
 	RelOptInfo *rel = routed->rel;
 	RelOptInfo *parent = parent_rel(root, rel);
-	List *matches = match_key(root, routed, applicable_quals(root, rel), NULL);
 	Bitmapset *remainders = NULL;
 	List *arms = NIL;
 	Expr *hint;

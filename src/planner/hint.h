@@ -68,8 +68,6 @@ reference_position(uint64 reference)
 /* hint.c */
 extern Const *integer_const(Oid type, int32 value);
 extern Expr *make_arm(const RoutedRel *routed, Expr *slot);
-extern List *match_key(PlannerInfo *root, const RoutedRel *routed, List *clauses,
-					   Relids own_relids);
 extern bool core_prunes(const RoutedRel *routed, const Match *match);
 
 #pragma GCC visibility pop

@@ -94,7 +94,9 @@ extern void estimates_count_prefix_once(PlannerInfo *root, RelOptInfo *leaf);
 
 /* hint.c */
 extern void hints_strip(PlannerInfo *root, RelOptInfo *parent);
-extern int hints_for_planning(PlannerInfo *root, const RoutedRel *routed);
+extern List *match_key(PlannerInfo *root, const RoutedRel *routed, List *clauses,
+					   Relids own_relids);
+extern int hints_for_planning(PlannerInfo *root, const RoutedRel *routed, List *matches);
 
 /* hint_runtime.c */
 extern bool has_exec_param(Node *node, void *context);
@@ -102,6 +104,12 @@ extern Expr *query_prefix(PlannerInfo *root, const RoutedRel *routed);
 extern bool prunes_at_run_time(PlannerInfo *root, RelOptInfo *rel);
 extern void hints_for_execution(PlannerInfo *root, RelOptInfo *rel);
 extern void hints_for_rescans(PlannerInfo *root);
+
+/* model.c */
+extern bool has_model(const RelOptInfo *rel);
+extern void model_impose(PlannerInfo *root, const RoutedRel *routed, int partition);
+extern void model_found(RelOptInfo *rel);
+extern void model_hide_partitioning(RelOptInfo *rel);
 
 /* row_movement.c */
 extern void keep_first_result_rels(QueryDesc *query);

@@ -10,7 +10,7 @@ SOURCE = Path(__file__).resolve().parents[2] / "src"
 
 # From the bottom up.  "" is src/ itself.
 LAYERS = [["common"], ["rule"], ["table"], ["unique"],
-          ["planner", "move", "feed", "report"], ["shard", "advice"],
+          ["planner", "move", "feed", "report"], ["bind", "shard", "advice"],
           ["", "extension"]]
 LEVEL = {folder: level for level, folders in enumerate(LAYERS) for folder in folders}
 
