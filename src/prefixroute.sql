@@ -111,6 +111,10 @@ BEGIN
     PERFORM prefixroute._require_owner(child);
     EXECUTE format('LOCK TABLE ONLY %s IN SHARE UPDATE EXCLUSIVE MODE', child);
 
+    -- The shards must enforce the CHECK before the coordinator may have it.
+    IF cardinality(prefixroute._servers(child)) > 0 THEN
+        PERFORM prefixroute._add_shard_foreign_key(child, fk_column, parent, action);
+    END IF;
     IF fk_column <> routing.key_column THEN
         -- The two sides of the CHECK, as pg_get_expr() writes them.
         prefixes := ARRAY(
@@ -132,7 +136,6 @@ BEGIN
         END IF;
     END IF;
     IF cardinality(prefixroute._servers(child)) > 0 THEN
-        PERFORM prefixroute._add_shard_foreign_key(child, fk_column, parent, action);
         RETURN;
     END IF;
 

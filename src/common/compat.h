@@ -22,6 +22,7 @@
 #include "varatt.h"
 
 #define parse_qualified_name(string) stringToQualifiedNameList(string, NULL)
+#define validates_constraint(type) ((type) == AT_ValidateConstraint)
 #define table_ownercheck(table, role) object_ownercheck(RelationRelationId, table, role)
 #define map_descriptors(from, to) build_attrmap_by_name(from, to, false)
 #define map_descriptors_if_needed(from, to) build_attrmap_by_name_if_req(from, to, false)
@@ -55,6 +56,8 @@ typedef RelFileLocator Storage;
 					  (source)->outer_relids)
 #else
 #define parse_qualified_name(string) stringToQualifiedNameList(string)
+#define validates_constraint(type)                                                       \
+	((type) == AT_ValidateConstraint || (type) == AT_ValidateConstraintRecurse)
 #define table_ownercheck(table, role) pg_class_ownercheck(table, role)
 #define map_descriptors(from, to) build_attrmap_by_name(from, to)
 #define map_descriptors_if_needed(from, to) build_attrmap_by_name_if_req(from, to)

@@ -184,6 +184,15 @@ DECLARE
          WHERE a.attrelid = tbl AND a.attnum > 0 AND NOT a.attisdropped
            AND a.attcollation NOT IN (0, 'default'::regcollation));
     here constant jsonb := prefixroute._database_facts(collations);
+    versions constant text := format($sql$
+        SELECT jsonb_strip_nulls(jsonb_object_agg('the version of ' || name, version))
+          FROM (SELECT 'collation ' || c, pg_collation_actual_version(to_regcollation(c))
+                  FROM unnest(%L::text[]) c
+                UNION ALL
+                SELECT 'the default collation', pg_database_collation_actual_version(d.oid)
+                  FROM pg_database d WHERE d.datname = current_database()) v (name, version)
+        $sql$, collations);
+    versions_here jsonb;
     there jsonb;
 BEGIN
     problems := array_remove(ARRAY[prefixroute._protocol_obstacle(server)], NULL);
@@ -195,6 +204,11 @@ BEGIN
     problems := CASE WHEN identity = here->>'identity'
                      THEN ARRAY[format('Server %I is this database itself.', server)]
                      ELSE prefixroute._differences(server, here - 'identity', there - 'identity') END;
+    IF cardinality(problems) = 0 THEN
+        EXECUTE versions INTO versions_here;
+        problems := prefixroute._differences(server, versions_here,
+                                             prefixroute._ask(server, versions)::jsonb);
+    END IF;
 END
 $$;
 

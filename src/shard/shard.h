@@ -11,6 +11,14 @@
 
 #pragma GCC visibility push(hidden)
 
+/* sharded.c */
+extern bool table_is_sharded(Oid table);
+extern bool is_shard_leaf(Oid leaf);
+
+/* keys.c */
+extern void keys_unmask(void);
+extern void keys_validate(Oid sharded);
+
 /* foreign_paths.c */
 extern void foreign_paths_assist(RelOptInfo *leaf, const Rule *rule);
 

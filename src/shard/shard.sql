@@ -129,6 +129,8 @@ BEGIN
     PERFORM prefixroute._refuse(action, problems);
     PERFORM prefixroute._list_extension(s) FROM unnest(servers) s;
     PERFORM FROM prefixroute._remote(targets, scripts);
+    EXECUTE format('ALTER TABLE ONLY %s ADD PRIMARY KEY (%I)',
+                   tbl, (prefixroute._routing(tbl)).key_column);
 END
 $$;
 

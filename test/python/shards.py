@@ -78,6 +78,18 @@ class ShardTestCase(TestCase):
         how = how or "4, servers => '{east, west}'"
         self.db(f"SELECT prefixroute.create_partitions('{table}', {how})")
 
+    def make_local(self, table, remainder, modulus=4):
+        """Replaces a foreign partition by a local one, whose columns have other numbers."""
+        leaf = f"{table}_p{modulus}_{remainder}"
+        self.db(f"""ALTER TABLE {table} DETACH PARTITION {leaf};
+                    CREATE TABLE {leaf}_here (gone int, LIKE {table} INCLUDING GENERATED
+                                                                     INCLUDING CONSTRAINTS);
+                    ALTER TABLE {leaf}_here DROP gone;
+                    INSERT INTO {leaf}_here TABLE {leaf};
+                    DROP FOREIGN TABLE {leaf};
+                    ALTER TABLE {table} ATTACH PARTITION {leaf}_here
+                        FOR VALUES WITH (MODULUS {modulus}, REMAINDER {remainder})""")
+
     def tenant_on(self, server, table="orders"):
         return self.db.value(f"""
             SELECT 't' || i FROM generate_series(1, 40) i

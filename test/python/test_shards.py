@@ -273,7 +273,7 @@ class ShardedTable(ShardTestCase):
                                 INSERT INTO orders_p4_0 VALUES ('{self.there}:lost')""")
         self.assertEqual(self.db("SELECT partition::text, key FROM prefixroute.verify('orders')"),
                          [("orders_p4_0", f"{self.there}:lost")])
-        self.db("ALTER TABLE orders ADD CONSTRAINT small CHECK (n < 999)")
+        self.db("ALTER TABLE orders ADD CONSTRAINT small CHECK (n < 999) NOT VALID")
         self.stop("west")
         problems = self.db("SELECT * FROM prefixroute.check_shards('orders')")
         self.assertEqual([server for server, _ in problems], ["east", "east", "west"])
@@ -294,10 +294,11 @@ class ShardedTable(ShardTestCase):
             self.db(add)
             self.shards["east"](validate)
             self.assertEqual(self.db(check), [])
-            self.db(validate)
-            self.assertEqual(self.db.column(check), [
-                f"On server west, {fact} NOT VALID, but should be {fact.split(' is ')[1]}."])
+            self.assert_refused(
+                self.db, validate, "55000",
+                f"On server west, {fact} NOT VALID, but should be {fact.split(' is ')[1]}.")
             self.shards["west"](validate)
+            self.db(validate)
             self.assertEqual(self.db(check), [])
             self.db(on_shards, "ALTER TABLE orders DROP CONSTRAINT sound")
             self.db("ALTER TABLE orders DROP CONSTRAINT sound")
