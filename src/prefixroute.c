@@ -79,7 +79,10 @@ relation_built(PlannerInfo *root, RelOptInfo *rel)
 		return;
 	subqueries_take_prefix(root, &routed);
 	if (enable_partition_pruning && OidIsValid(routed.hint_operator))
+	{
+		subquery_lists_prepare(root, &routed);
 		live_parts = prune(root, &routed);
+	}
 	partexprs_extend(root, &routed, live_parts);
 	estimates_prepare(root, &routed);
 }

@@ -29,6 +29,8 @@
 #define set_new_storage(table)                                                           \
 	RelationSetNewRelfilenumber(table, (table)->rd_rel->relpersistence)
 #define is_named_in_query(entry) ((entry)->perminfoindex != 0)
+#define copy_permission_infos(to, from)                                                  \
+	((to)->rteperminfos = copyObject((from)->rteperminfos))
 #define define_index(table, statement)                                                   \
 	DefineIndex(table, statement, InvalidOid, InvalidOid, InvalidOid, -1, false, false,  \
 				true, false, true)
@@ -64,6 +66,7 @@ typedef RelFileLocator Storage;
 #define set_new_storage(table)                                                           \
 	RelationSetNewRelfilenode(table, (table)->rd_rel->relpersistence)
 #define is_named_in_query(entry) ((entry)->requiredPerms != 0)
+#define copy_permission_infos(to, from) ((void) 0)
 #define define_index(table, statement)                                                   \
 	DefineIndex(table, statement, InvalidOid, InvalidOid, InvalidOid, false, false,      \
 				true, false, true)

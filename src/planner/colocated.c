@@ -6,7 +6,7 @@
  * partition.  A CHECK passes on NULL, so the key must be NOT NULL; and it must
  * be validated, enforced and compare byte by byte.  In the same way,
  * CHECK (tenant = NAME(key)) makes a column, or any immutable expression, an
- * alias of the prefix.
+ * alias of the prefix.  So is a generated column that generated.c vouches for.
  *
  * Reading constraints is too slow for every plan, so the answer is cached
  * until the table's relcache entry is invalidated.
@@ -34,6 +34,7 @@ typedef struct ColocatedEntry
 	bool has_aliases; /* which are read anew for each plan */
 	int count;
 	AttrNumber columns[MAX_COLOCATED_COLUMNS];
+	bool has_prefix[MAX_COLOCATED_COLUMNS];
 } ColocatedEntry;
 
 static HTAB *cache;
@@ -65,7 +66,7 @@ colocated_init(void)
 
 /* The column that one conjunct of a CHECK ties to the key, or NULL. */
 static Var *
-tied_column(const Rule *rule, AttrNumber key, Node *clause)
+tied_column(const Rule *rule, AttrNumber key, Node *clause, bool *has_prefix)
 {
 	Var *columns[2];
 	Node *left;
@@ -81,7 +82,12 @@ tied_column(const Rule *rule, AttrNumber key, Node *clause)
 
 		if (columns[side]->varattno == key && other->varattno != key &&
 			is_bytewise_equality(other->varcollid))
+		{
+			const Rule *called = rule_of_prefix_call((FuncExpr *) (side ? left : right));
+
+			*has_prefix = called && !called->whole_key;
 			return other;
+		}
 	}
 	return NULL;
 }
@@ -135,11 +141,15 @@ read_checks(Relation table, const Rule *rule, AttrNumber key)
 
 	foreach(cell, check_clauses(table))
 	{
-		Var *column = tied_column(rule, key, lfirst(cell));
+		bool has_prefix = false;
+		Var *column = tied_column(rule, key, lfirst(cell), &has_prefix);
 
 		entry.has_aliases |= tied_alias(rule, key, lfirst(cell)) != NULL;
 		if (column && entry.count < MAX_COLOCATED_COLUMNS)
+		{
+			entry.has_prefix[entry.count] = has_prefix;
 			entry.columns[entry.count++] = column->varattno;
+		}
 	}
 	return entry;
 }
@@ -149,7 +159,7 @@ make_colocated_column(Relation table, Index varno, AttrNumber attnum)
 {
 	TupleDesc columns = RelationGetDescr(table);
 	Form_pg_attribute attribute = TupleDescAttr(columns, attnum - 1);
-	ColocatedColumn *colocated = palloc(sizeof(ColocatedColumn));
+	ColocatedColumn *colocated = palloc0(sizeof(ColocatedColumn));
 
 	colocated->column = makeVar((int) varno, attnum, attribute->atttypid,
 								attribute->atttypmod, attribute->attcollation, 0);
@@ -157,68 +167,139 @@ make_colocated_column(Relation table, Index varno, AttrNumber attnum)
 	return colocated;
 }
 
-static List *
-table_colocated_columns(Relation table, Index varno, const Rule *rule, List **aliases)
+/*
+ * Opens the table if a rule that cuts like this one routes it by a NOT NULL column,
+ * and it has anything that could tie another column to that.  Otherwise returns NULL.
+ */
+static Relation
+open_with_ties(PlannerInfo *root, Index varno, const Rule *rule, AttrNumber *key)
+{
+	RangeTblEntry *entry = planner_rt_fetch(varno, root);
+	TupleConstr *constraints;
+	Relation table;
+
+	if (entry->rtekind != RTE_RELATION || entry->relkind != RELKIND_PARTITIONED_TABLE)
+		return NULL;
+	table = table_open(entry->relid, NoLock);
+	constraints = RelationGetDescr(table)->constr;
+	if (constraints && (constraints->num_check > 0 || constraints->has_generated_stored))
+	{
+		PartitionKey partition_key = RelationGetPartitionKey(table);
+		RuleFunction *own = rule_of_support_function(&partition_key->partsupfunc[0]);
+
+		*key = partition_key->partattrs[0];
+		if (own && formula_same_prefixes(&own->rule, rule) &&
+			partition_key->partnatts == 1 && *key != InvalidAttrNumber &&
+			column_is_not_null(RelationGetDescr(table), *key))
+			return table;
+	}
+	table_close(table, NoLock);
+	return NULL;
+}
+
+/*
+ * Dropping a CHECK needs a lock that ours excludes, so an invalidation missed while
+ * reading can only have validated one more.
+ */
+static ColocatedEntry
+cached_checks(Relation table, const Rule *rule, AttrNumber key)
 {
 	Oid oid = RelationGetRelid(table);
-	PartitionKey partition_key = RelationGetPartitionKey(table);
-	RuleFunction *own = rule_of_support_function(&partition_key->partsupfunc[0]);
-	AttrNumber key = partition_key->partattrs[0];
-	ColocatedEntry *cached;
+	ColocatedEntry *cached = hash_search(cache, &oid, HASH_FIND, NULL);
 	ColocatedEntry entry;
-	List *colocated = NIL;
+
+	if (cached)
+		return *cached;
+	entry = read_checks(table, rule, key);
+	*(ColocatedEntry *) hash_search(cache, &oid, HASH_ENTER, NULL) = entry;
+	return entry;
+}
+
+static List *
+checked_aliases(Relation table, Index varno, const Rule *rule, AttrNumber key)
+{
+	List *aliases = NIL;
 	ListCell *cell;
 
-	if (own == NULL || !formula_same_prefixes(&own->rule, rule) ||
-		partition_key->partnatts != 1 || key == InvalidAttrNumber ||
-		!column_is_not_null(RelationGetDescr(table), key))
+	if (!cached_checks(table, rule, key).has_aliases)
 		return NIL;
-
-	/*
-	 * Dropping a CHECK needs a lock that ours excludes, so an invalidation
-	 * missed while reading can only have validated one more.
-	 */
-	cached = hash_search(cache, &oid, HASH_FIND, NULL);
-	entry = cached ? *cached : read_checks(table, rule, key);
-	if (cached == NULL)
-		*(ColocatedEntry *) hash_search(cache, &oid, HASH_ENTER, NULL) = entry;
-
-	foreach(cell, aliases && entry.has_aliases ? check_clauses(table) : NIL)
+	foreach(cell, check_clauses(table))
 	{
 		Node *alias = tied_alias(rule, key, lfirst(cell));
 
 		if (alias == NULL)
 			continue;
 		ChangeVarNodes(alias, 1, (int) varno, 0);
-		*aliases = lappend(*aliases, alias);
+		aliases = lappend(aliases, alias);
 	}
-	for (int i = 0; i < entry.count; i++)
-		colocated =
-			lappend(colocated, make_colocated_column(table, varno, entry.columns[i]));
-	return colocated || entry.has_aliases
-			   ? lcons(make_colocated_column(table, varno, key), colocated)
-			   : NIL;
+	return aliases;
 }
 
 /*
  * Returns ColocatedColumns for the columns of one relation that share a prefix
- * under the rule, with its key first; or NIL if nothing is tied to the key.  Adds
- * the aliases of the prefix to "aliases", if that is given.
+ * under the rule, with its key first; or NIL if nothing can be tied to the key.  Sets
+ * "aliases", if that is given, to the aliases of the prefix.
  */
 List *
 colocated_columns(PlannerInfo *root, Index varno, const Rule *rule, List **aliases)
 {
-	RangeTblEntry *entry = planner_rt_fetch(varno, root);
-	Relation table;
-	List *colocated = NIL;
+	AttrNumber key;
+	Relation table = open_with_ties(root, varno, rule, &key);
+	ColocatedEntry entry;
+	List *colocated;
 
-	if (entry->rtekind != RTE_RELATION || entry->relkind != RELKIND_PARTITIONED_TABLE)
+	if (table == NULL)
 		return NIL;
-	table = table_open(entry->relid, NoLock);
-	if (RelationGetDescr(table)->constr && RelationGetDescr(table)->constr->num_check > 0)
-		colocated = table_colocated_columns(table, varno, rule, aliases);
+	entry = cached_checks(table, rule, key);
+	colocated = list_make1(make_colocated_column(table, varno, key));
+	for (int i = 0; i < entry.count; i++)
+	{
+		ColocatedColumn *column = make_colocated_column(table, varno, entry.columns[i]);
+
+		column->has_prefix = entry.has_prefix[i];
+		colocated = lappend(colocated, column);
+	}
+	if (aliases)
+	{
+		AttrNumber generated = generated_prefix(root, table, key, rule);
+
+		*aliases = checked_aliases(table, varno, rule, key);
+		if (generated != InvalidAttrNumber)
+			*aliases =
+				lappend(*aliases, make_colocated_column(table, varno, generated)->column);
+	}
 	table_close(table, NoLock);
 	return colocated;
+}
+
+/* Returns ColocatedColumns for the aliases that are columns, and compare byte by byte. */
+List *
+alias_columns(PlannerInfo *root, Index varno, const Rule *rule)
+{
+	AttrNumber key;
+	Relation table = open_with_ties(root, varno, rule, &key);
+	AttrNumber generated;
+	List *aliases = NIL;
+	List *columns = NIL;
+	ListCell *cell;
+
+	if (table == NULL)
+		return NIL;
+	generated = generated_prefix(root, table, key, rule);
+	(void) colocated_columns(root, varno, rule, &aliases);
+	foreach(cell, aliases)
+	{
+		Var *alias = lfirst(cell);
+		ColocatedColumn *column;
+
+		if (!IsA(alias, Var) || !is_bytewise_equality(alias->varcollid))
+			continue;
+		column = make_colocated_column(table, varno, alias->varattno);
+		column->nullable &= alias->varattno != generated;
+		columns = lappend(columns, column);
+	}
+	table_close(table, NoLock);
+	return columns;
 }
 
 /* Adds the columns that CHECKs tie to a column known to have the key's prefix. */

@@ -3,7 +3,8 @@
  *		Reduces clauses to the predicates that they imply for one key.
  *
  * A clause that is not understood implies nothing: it drops out of an AND and
- * takes its whole OR with it.  Every predicate is strict in the key and the value.
+ * takes its whole OR with it.  Every predicate is strict in the key and the value,
+ * except a guard: that allows all rows, or else leaves the OR to its other arms.
  */
 #include "postgres.h"
 
@@ -17,10 +18,13 @@
 #include "utils/builtins.h"
 #include "utils/fmgroids.h"
 
-#include "match.h"
+#include "planner.h"
 
 /* Each lower bound is paired with each upper one, so their number is capped. */
 #define MAX_BOUNDS 4
+
+/* Each guard of an OR is repeated in the values of all the arms after it. */
+#define MAX_GUARDS 4
 
 typedef struct Bound
 {
@@ -67,7 +71,7 @@ shares_key_prefix(const KeyInfo *keyinfo, Node *node)
 }
 
 /* How an expression relates to the key's prefix. */
-static Extraction
+Extraction
 key_prefix_extraction(const KeyInfo *keyinfo, Node *node)
 {
 	Var *column = NULL;
@@ -337,21 +341,93 @@ match_any(const KeyInfo *keyinfo, ScalarArrayOpExpr *any)
 	return make_junction(MATCH_OR, arms);
 }
 
+/* Makes "CASE WHEN condition THEN result ELSE otherwise END". */
+Expr *
+make_case(Expr *condition, Expr *result, Expr *otherwise)
+{
+	CaseExpr *choice = makeNode(CaseExpr);
+	CaseWhen *when = makeNode(CaseWhen);
+
+	when->expr = condition;
+	when->result = result;
+	when->location = -1;
+	choice->casetype = exprType((Node *) otherwise);
+	choice->casecollid = exprCollation((Node *) otherwise);
+	choice->args = list_make1(when);
+	choice->defresult = otherwise;
+	choice->location = -1;
+	return (Expr *) choice;
+}
+
+/* Reads the parts of an OR's arm that use no column, such as "is_admin()". */
+static Match *
+match_guard(const KeyInfo *keyinfo, Node *clause)
+{
+	List *parts = NIL;
+	ListCell *cell;
+
+	foreach(cell, make_ands_implicit((Expr *) clause))
+	{
+		Expr *part = as_value(keyinfo, subquery_as_list(keyinfo->root, lfirst(cell)));
+
+		if (part)
+			parts = lappend(parts, part);
+	}
+	if (parts == NIL)
+		return NULL;
+	return make_predicate((Predicate){.kind = PRED_GUARD}, make_ands_explicit(parts));
+}
+
+static Expr *
+null_if(Expr *guard, Expr *value)
+{
+	Node *node = (Node *) value;
+
+	if (value == NULL || IsA(value, Const))
+		return value;
+	return make_case(
+		guard, (Expr *) makeNullConst(exprType(node), -1, exprCollation(node)), value);
+}
+
+/* An arm after a true guard is never evaluated, and its values might raise an error. */
+static void
+skip_values_if(Expr *guard, Match *match)
+{
+	ListCell *cell;
+
+	match->value = null_if(guard, match->value);
+	match->upper = null_if(guard, match->upper);
+	foreach(cell, match->args)
+		skip_values_if(guard, lfirst(cell));
+}
+
 static Match *
 match_or(const KeyInfo *keyinfo, List *clauses)
 {
 	List *arms = NIL;
+	List *guards = NIL;
 	ListCell *cell;
 
 	foreach(cell, clauses)
 	{
 		Match *arm = match_clause(keyinfo, lfirst(cell));
+		Expr *guard = NULL;
+		ListCell *earlier;
 
 		if (arm == NULL)
-			return NULL;
+		{
+			arm = match_guard(keyinfo, lfirst(cell));
+			if (arm == NULL || list_length(guards) == MAX_GUARDS)
+				return NULL;
+			guard = arm->value;
+		}
+		foreach(earlier, guards)
+			skip_values_if(lfirst(earlier), arm);
+		if (guard)
+			guards = lcons(guard, guards);
 		arms = lappend(arms, arm);
 	}
-	return make_junction(MATCH_OR, arms);
+	return list_length(arms) > list_length(guards) ? make_junction(MATCH_OR, arms) : NULL;
 }
 
 /* Reads "strpos(key, head) = 1". */
@@ -389,6 +465,7 @@ static Match *
 match_clause(const KeyInfo *keyinfo, Node *clause)
 {
 	check_stack_depth();
+	clause = subquery_as_list(keyinfo->root, clause);
 	if (IsA(clause, OpExpr))
 	{
 		OpExpr *op = (OpExpr *) clause;

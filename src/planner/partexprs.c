@@ -175,6 +175,7 @@ partexprs_extend(PlannerInfo *root, const RoutedRel *routed, int live_parts)
 	const Rule *rule = &routed->probe->rule;
 	RelOptInfo *rel = routed->rel;
 	bool may_join;
+	List *columns;
 	ListCell *cell;
 
 	if (!(enable_partitionwise_join || enable_partitionwise_aggregate) ||
@@ -187,7 +188,8 @@ partexprs_extend(PlannerInfo *root, const RoutedRel *routed, int live_parts)
 	/* Pruning looks only at the first expression, which stays the key. */
 	rel->partexprs[0] =
 		list_concat(rel->partexprs[0], mentions_of(root, routed, routed->key, may_join));
-	for_each_from(cell, colocated_columns(root, rel->relid, rule, NULL), 1)
+	columns = list_copy_tail(colocated_columns(root, rel->relid, rule, NULL), 1);
+	foreach(cell, list_concat(columns, alias_columns(root, rel->relid, rule)))
 	{
 		ColocatedColumn *colocated = lfirst(cell);
 

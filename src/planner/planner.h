@@ -21,6 +21,9 @@
 /* Rules that one query level can prune by; planner.sql must agree. */
 #define HINT_FAMILIES 8
 
+/* A longer list seldom spares a partition.  Core expects as many rows of a function. */
+#define MAX_EXPECTED_PREFIXES 1000
+
 /* objects.c: the extension's own objects that plans refer to */
 typedef struct PlannerObjects
 {
@@ -58,12 +61,23 @@ extern bool uses_relation(Node *node, Index relid);
 extern Var *parent_column_using(PlannerInfo *root, RelOptInfo *child);
 extern Node *translate_to_child(PlannerInfo *root, RelOptInfo *child, Node *node);
 
+/* initplan.c */
+extern PlannerInfo *initplan_owner(PlannerInfo *root);
+extern Param *make_initplan(PlannerInfo *root, SubLinkType type, Expr *expr);
+
 /* quals.c */
 extern List *applicable_quals(PlannerInfo *root, RelOptInfo *rel);
 
 /* subquery_facts.c */
 extern Var *output_of_column(Query *query, Var *column, Index relid);
 extern List *subquery_facts(PlannerInfo *root, Index relid);
+
+/* subquery_join.c */
+extern void subquery_joins_prepare(PlannerInfo *root, const RoutedRel *routed);
+
+/* subquery_list.c */
+extern void subquery_lists_prepare(PlannerInfo *root, const RoutedRel *routed);
+extern Node *subquery_as_list(PlannerInfo *root, Node *clause);
 
 /* subquery_push.c */
 extern void subqueries_take_prefix(PlannerInfo *root, const RoutedRel *routed);
@@ -73,12 +87,18 @@ typedef struct ColocatedColumn
 {
 	Var *column;
 	bool nullable;
+	bool has_prefix; /* the CHECK refuses a value that has none */
 } ColocatedColumn;
 
 extern void colocated_init(void);
 extern List *colocated_columns(PlannerInfo *root, Index varno, const Rule *rule,
 							   List **aliases);
+extern List *alias_columns(PlannerInfo *root, Index varno, const Rule *rule);
 extern void find_colocated(KeyInfo *keyinfo, List *clauses);
+
+/* generated.c */
+extern AttrNumber generated_prefix(PlannerInfo *root, Relation table, AttrNumber key,
+								   const Rule *rule);
 
 /* partexprs.c */
 extern int partitionwise_join_limit;

@@ -155,6 +155,11 @@ predicate_slots(const Rule *rule, const Predicate *predicate, Datum value, text 
 	ArrayIterator elements;
 	bool isnull;
 
+	if (predicate->kind == PRED_GUARD)
+	{
+		set->open |= DatumGetBool(value);
+		return;
+	}
 	if (!predicate->is_array)
 	{
 		add_value(rule, predicate, DatumGetTextPP(value), upper, set);

@@ -11,14 +11,15 @@
 
 typedef enum PredicateKind
 {
-	PRED_KEY,		 /* key = value */
-	PRED_PREFIX,	 /* the prefix = value */
-	PRED_SEGMENT,	 /* the same, unless the value is empty */
-	PRED_HEAD,		 /* key starts with value */
-	PRED_LIKE,		 /* key LIKE value */
-	PRED_REGEX,		 /* key ~ value */
-	PRED_RANGE,		 /* value <= key <= upper, byte by byte */
-	PRED_RANGE_BELOW /* value <= key < upper, byte by byte */
+	PRED_KEY,		  /* key = value */
+	PRED_PREFIX,	  /* the prefix = value */
+	PRED_SEGMENT,	  /* the same, unless the value is empty */
+	PRED_HEAD,		  /* key starts with value */
+	PRED_LIKE,		  /* key LIKE value */
+	PRED_REGEX,		  /* key ~ value */
+	PRED_RANGE,		  /* value <= key <= upper, byte by byte */
+	PRED_RANGE_BELOW, /* value <= key < upper, byte by byte */
+	PRED_GUARD		  /* value is true, whatever the key; only in an arm of an OR */
 } PredicateKind;
 
 /* A comparison, without its value. */

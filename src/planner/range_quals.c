@@ -14,7 +14,6 @@
 #include "nodes/nodeFuncs.h"
 #include "optimizer/cost.h"
 #include "optimizer/optimizer.h"
-#include "optimizer/subselect.h"
 #include "partitioning/partbounds.h"
 #include "utils/array.h"
 #include "utils/builtins.h"
@@ -43,30 +42,6 @@ typedef struct SharedBound
 	Node *estimate; /* the Const that it would be now, or else the Param */
 } SharedBound;
 
-/* Plans "(SELECT expr)", and returns the Param that holds its result. */
-static Node *
-make_initplan(PlannerInfo *root, Expr *expr)
-{
-	Query *query = makeNode(Query);
-	SubLink *link = makeNode(SubLink);
-	PlannerInfo *parent = root->parent_root;
-
-	/*
-	 * Core tries min() and max() as ORDER BY ... LIMIT 1 in a copy of their query
-	 * level, before it builds that level's relations.  The copy cannot have InitPlans.
-	 */
-	if (parent && parent->agginfos != NIL && parent->simple_rel_array == NULL)
-		root = parent;
-
-	query->commandType = CMD_SELECT;
-	query->jointree = makeFromExpr(NIL, NULL);
-	query->targetList = list_make1(makeTargetEntry(expr, 1, NULL, false));
-	link->subLinkType = EXPR_SUBLINK;
-	link->subselect = (Node *) query;
-	link->location = -1;
-	return SS_process_sublinks(root, (Node *) link, false);
-}
-
 /* Each index scan would compute its own bounds, and keep them until the query ends. */
 static Expr *
 share_bound(const Ordering *ordering, Expr *expr)
@@ -87,7 +62,7 @@ share_bound(const Ordering *ordering, Expr *expr)
 	}
 	bound = palloc(sizeof(SharedBound));
 	bound->expr = expr;
-	bound->param = make_initplan(root, expr);
+	bound->param = (Node *) make_initplan(root, EXPR_SUBLINK, expr);
 	bound->estimate = estimate_expression_value(
 		root, with_estimated_bounds((Node *) expr, ordering->table));
 	if (!IsA(bound->estimate, Const))
@@ -244,6 +219,28 @@ pattern_arms(const Ordering *ordering, const Predicate *predicate, Expr *pattern
 	return head_arms(ordering, (Expr *) start, false);
 }
 
+/*
+ * While a guard is true, every key is in range.  That is much slower than the plan
+ * will expect, so the guard has to be false now.
+ */
+static List *
+guard_arms(const Ordering *ordering, Expr *guard)
+{
+	Expr *start = share_bound(
+		ordering, make_case(guard, (Expr *) text_const(ordering, (Slice){"", 0}),
+							(Expr *) makeNullConst(TEXTOID, -1, ordering->collation)));
+	Node *estimate = estimate_expression_value(
+		ordering->keyinfo.root, with_estimated_bounds((Node *) start, ordering->table));
+	NullTest *is_null = makeNode(NullTest);
+
+	if (!IsA(estimate, Const) || !((Const *) estimate)->constisnull)
+		return NIL;
+	is_null->arg = (Expr *) ordering->keyinfo.key;
+	is_null->nulltesttype = IS_NULL;
+	is_null->location = -1;
+	return list_make2(compare(ordering, BTGreaterEqualStrategyNumber, start), is_null);
+}
+
 static List *
 value_arms(const Ordering *ordering, const Match *match)
 {
@@ -267,6 +264,8 @@ value_arms(const Ordering *ordering, const Match *match)
 			return list_make1(make_andclause(
 				list_make2(compare(ordering, BTGreaterEqualStrategyNumber, value),
 						   compare(ordering, BTLessEqualStrategyNumber, match->upper))));
+		case PRED_GUARD:
+			return guard_arms(ordering, value);
 		case PRED_SEGMENT:
 			break;
 	}
@@ -365,7 +364,7 @@ count_values(const Match *match, bool with_constants)
 
 		count = match->kind == MATCH_OR ? count + more : Max(count, more);
 	}
-	if (match->kind != MATCH_PREDICATE)
+	if (match->kind != MATCH_PREDICATE || match->predicate.kind == PRED_GUARD)
 		return count;
 	if (!with_constants || !match_is_constant(match))
 		return !match_is_constant(match);

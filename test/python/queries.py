@@ -110,6 +110,52 @@ class Statement:
         choices = [c for c in self.collations if not (deterministic and "caseless" in c)]
         return f" COLLATE {self.rng.choice(choices)}" if self.rng.random() < 0.15 else ""
 
+    def tenants(self, prefix):
+        """A FROM item with a few tenants in the column t."""
+        rng = self.rng
+        first, second = self.value(prefix), self.value(rng.choice(TENANTS + [None]))
+        return rng.choice([
+            f"(VALUES ({first}, 2), ({second}, 1)) v(t, i)",
+            f"unnest(ARRAY[{first}, {second}]) WITH ORDINALITY v(t, i)",
+            f"(SELECT CASE WHEN id > 1 THEN {first} ELSE {second} END, id FROM public.ids) v(t, i)",
+            f"public.ids a(i) LEFT JOIN (VALUES ({first}, 2), ({second}, 9)) v(t, j) ON i = j",
+            f"public.ids a(i) JOIN (VALUES ({first}, 2), ({second}, 1)) v(t, j) ON i = j",
+        ])
+
+    def among(self, prefix):
+        rng = self.rng
+        return (f"{rng.choice(['IN', 'IN', 'IN', 'NOT IN', '<> ANY', '^@ ANY'])} (SELECT "
+                f"{rng.choice(['', '', 'DISTINCT'])} t FROM {self.tenants(prefix)} "
+                f"{rng.choice(['', '', 'WHERE i > 1', 'WHERE i > 9'])})")
+
+    def guard(self):
+        """A condition that reads no column, and is true, false or NULL."""
+        rng = self.rng
+        word = self.value(rng.choice(["on", "off", "off", None]))
+        return rng.choice([f"{word} = 'on'", f"{word} IS NULL", f"public.stable({word}) = 'on'",
+                           f"{word} IN (SELECT 'on' FROM public.ids)",
+                           f"{word} <> 'off'"])
+
+    def tenant(self, alias, table):
+        """One tenant's rows, or with a look-alike value nearly so: index ranges may be exact."""
+        rng = self.rng
+        key = rng.choice(self.keys)
+        prefix = reference.prefix_of(key, **{**table.options, "missing": "whole_key"})
+        head = prefix + table.options.get("delimiter", "" if "take" in table.options else ":")
+        if rng.random() < 0.3:
+            prefix = head = key[:rng.randint(0, len(key))]
+        term = self.prefix_term(alias, table)
+        return rng.choice([
+            lambda: f"{term} = {self.value(prefix)}",
+            lambda: f"{term} = {self.value(prefix)}",
+            lambda: f"{term} IN ({self.value(prefix)}, {self.value(rng.choice(TENANTS))})",
+            lambda: f"{alias}.key ^@ {self.value(head)}",
+            lambda: f"{alias}.key ^@ {literal(head)} OR {alias}.key ^@ {self.value('t1:')}",
+            lambda: f"left({alias}.key, {len(head) + rng.randint(0, 1)}) = {self.value(head)}",
+            lambda: (f"{alias}.key LIKE "
+                     + self.value(like_escape(head) + rng.choice(["%", "%", "%%", "%1", "_%"]))),
+        ])()
+
     def atom(self, alias, table):
         rng = self.rng
         key = rng.choice(self.keys + [random_key(rng, self.family)])
@@ -146,6 +192,13 @@ class Statement:
             lambda: (f"{column} IS {rng.choice(['NOT', 'NOT', ''])} DISTINCT FROM "
                      f"{self.value(rng.choice([key, key, None]))}{self.collate()}"),
             lambda: f"{term} IS NOT DISTINCT FROM {self.value(rng.choice([prefix, None]))}",
+            lambda: f"{alias}.fk = {self.value(prefix)}{self.collate()}",
+            lambda: f"{rng.choice([term, term, column])}{self.collate()} {self.among(prefix)}",
+            lambda: f"{term} {self.among(prefix)} OR {self.guard()}",
+            lambda: f"{self.tenant(alias, table)} OR ({self.guard()} AND {alias}.n > 1)",
+            lambda: (f"EXISTS (SELECT FROM {self.tenants(prefix)} WHERE t = {term} AND "
+                     f"{rng.choice(['true', 'i > 1', f'i > {alias}.n'])})"),
+            lambda: " OR ".join(rng.sample([self.guard(), self.tenant(alias, table)], 2)),
             lambda: f"{column} IS NULL",
             lambda: f"{alias}.n < {rng.randint(0, 4)}",
         ])()
@@ -155,7 +208,7 @@ class Statement:
         if depth < 2 and kind < 0.3:
             joiner = " OR " if kind < 0.2 else " AND "
             return "(" + joiner.join(self.condition(scope, depth + 1) for _ in range(2)) + ")"
-        atom = self.atom(*self.rng.choice(scope))
+        atom = (self.tenant if self.rng.random() < 0.2 else self.atom)(*self.rng.choice(scope))
         return f"({atom}){self.rng.choice([''] * 15 + [' IS TRUE', ' IS NOT TRUE'])}"
 
     def link(self, left, right, hashable=False):
@@ -278,7 +331,8 @@ class Statement:
         tables = [t for t in self.tables if t.rule == self.favourite.rule]
         a, b = (("a", self.rng.choice(tables)), ("b", self.rng.choice(tables[:1] * 3 + tables)))
         if self.rng.random() < 0.3:
-            return f"SELECT count(*) FROM {b[1].name} b GROUP BY {self.prefix_term(*b)}"
+            group = self.rng.choice([self.prefix_term(*b)] * 2 + ["b.fk"])
+            return f"SELECT count(*) FROM {b[1].name} b GROUP BY {group}"
         return (f"SELECT count(*), count(a.n), count(b.n) FROM {self.rng.choice([a, b])[1].name} a "
                 f"{self.rng.choice(['INNER', 'LEFT', 'FULL'])} JOIN {b[1].name} b "
                 f"ON {self.link([a], [b], hashable=True)}")
@@ -312,11 +366,14 @@ class Statement:
     def page(self):
         """The first values in an order that an index on the prefix may give."""
         alias, table = target = self.table()
-        column = f"{alias}.{self.rng.choice(['key', 'n', 'n'])}"
+        column = f"{alias}.{self.rng.choice(['key', 'fk', 'n', 'n'])}"
         more = self.rng.choice(["", "", " AND n > 0", " AND n IN (3, 1)"])
-        return (f"SELECT ARRAY(SELECT {column} FROM {table.name} {alias} WHERE "
-                f"{self.condition([target])}{more} ORDER BY 1 {self.rng.choice(['', 'DESC'])} "
-                f"LIMIT 3)::text")
+        where = self.tenant(*target) if self.rng.random() < 0.6 else self.condition([target])
+        rest = f"FROM {table.name} {alias} WHERE ({where}){more}"
+        if self.rng.random() < 0.3:
+            return f"SELECT count({self.rng.choice(['*', column])}) {rest}"
+        return (f"SELECT ARRAY(SELECT {column} {rest} ORDER BY 1 {self.rng.choice(['', 'DESC'])} "
+                f"LIMIT {self.rng.choice([3, 30])})::text")
 
     def change(self):
         """Returns a statement that changes a table, and that table."""

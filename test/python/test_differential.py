@@ -30,9 +30,12 @@ class Differential(TestCase):
         text = rng.choice(["text", "text", "varchar(30)"]) + (
             " COLLATE public.english" if english else "")
         key_nullable, fk_nullable = rng.random() < 0.25, rng.random() < 0.6
-        check = rng.choice(["valid", "valid", "not valid", "none"])
-        columns = (f"key {text} {'' if key_nullable else 'NOT NULL'}, "
-                   f"fk {text} {'' if fk_nullable else 'NOT NULL'}, n int")
+        check = rng.choice(["valid", "strict", "strict", "not valid", "none", "generated"])
+        fk = f"{text} {'' if fk_nullable and check != 'strict' else 'NOT NULL'}"
+        if check == "generated":
+            term = rng.choice([f"{rule}_calm({{}})"] * 3 + family.terms).format("key")
+            fk = f"text GENERATED ALWAYS AS ({term}) STORED"
+        columns = f"key {text} {'' if key_nullable else 'NOT NULL'}, fk {fk}, n int"
         db(f"CREATE TABLE plain.{name} ({columns})")
 
         # Levels above or below the rule's, by another column or another rule.
@@ -60,15 +63,18 @@ class Differential(TestCase):
         keys = [random_key(rng, family) for _ in range(150)]
         rows = []
         for key in [k for k in keys if reference.prefix_of(k, **options) is not None][:50]:
-            kin = [k for k in keys if check != "valid"
-                   or reference.prefix_of(k, **calm) == reference.prefix_of(key, **calm)]
+            kin = [k for k in keys if check not in ("valid", "strict")
+                   or reference.prefix_of(k, **(calm if check == "valid" else options))
+                   == reference.prefix_of(key, **calm)]
             rows.append((None if key_nullable and rng.random() < 0.1 else key,
-                         None if fk_nullable and rng.random() < 0.2 else rng.choice(kin)))
-        values = ", ".join(f"({literal(k)}, {literal(fk)}, {rng.randint(0, 3)})" for k, fk in rows)
-        db(f"INSERT INTO plain.{name} VALUES {values}")
-        db(f"INSERT INTO routed.{name} TABLE plain.{name}")
-        if check != "none":
-            db(f"ALTER TABLE routed.{name} ADD CHECK ({rule}_calm(fk) = {rule}_calm(key)) "
+                         None if "NOT NULL" not in fk and rng.random() < 0.2 else rng.choice(kin)))
+        values = ", ".join(f"({literal(k)}, {'DEFAULT' if check == 'generated' else literal(v)}, "
+                           f"{rng.randint(0, 3)})" for k, v in rows)
+        for schema in "plain", "routed":
+            db(f"INSERT INTO {schema}.{name} VALUES {values}")
+        if check not in ("none", "generated"):
+            cut = rule if check == "strict" and not key_nullable else f"{rule}_calm"
+            db(f"ALTER TABLE routed.{name} ADD CHECK ({cut}(fk) = {rule}_calm(key)) "
                + ("NOT VALID" if check == "not valid" else ""))
         if rng.random() < 0.7:
             column = "fk" if check == "valid" and rng.random() < 0.5 else "key"
@@ -76,7 +82,8 @@ class Differential(TestCase):
         elif check != "valid":
             db(f"ALTER TABLE routed.{name} ADD CHECK ({rule}_own(fk) = {rule}_calm(key)) NOT VALID")
         db(f"CREATE INDEX ON routed.{name} (key {rng.choice(['', 'text_pattern_ops'])})")
-        db(f"CREATE INDEX ON routed.{name} ({rng.choice(['fk', f'{rule}_calm(key)'])})")
+        second = rng.choice(["fk", "fk, n", "fk text_pattern_ops", f"{rule}_calm(key)"])
+        db(f"CREATE INDEX ON routed.{name} ({second})")
         for term in [f"{rule}_calm({{}})"] + family.terms:
             if rng.random() < 0.6:
                 first = term.format(rng.choice(["key"] * 4 + ["fk"])) + rng.choice(
@@ -114,7 +121,7 @@ class Differential(TestCase):
                 db("SELECT prefixroute.pin(%s, %s, %s)", rule, tenant, rng.getrandbits(64))
         for tenant in rng.sample(TENANTS, 4):
             db("SELECT prefixroute.set_span('hot', %s, %s)", tenant, rng.randint(1, 4))
-        db("ANALYZE")
+        db("VACUUM ANALYZE")
 
     def answer(self, schema, settings, sql, parameters, changed):
         db = self.db
