@@ -254,6 +254,8 @@ DROP INDEX own_0, own_2, own_3;
 -- The model's own CHECK and NOT NULL hold nowhere else.
 ALTER TABLE :t0 ADD CONSTRAINT own CHECK (b IS NULL);
 SELECT * FROM run($$SELECT a FROM odd WHERE odd(key) = $1 AND b = 'b'$$, $$'t0'$$, $$'t2'$$);
+SELECT * FROM run($$SELECT * FROM (SELECT a FROM odd WHERE odd(key) = $1 AND b = 'b' LIMIT 9) s$$,
+                  $$'t0'$$, $$'t2'$$);
 ALTER TABLE :t0 DROP CONSTRAINT own, ALTER a SET NOT NULL;
 UPDATE odd SET a = NULL WHERE key = 't2:1';
 SELECT * FROM run($$SELECT a FROM odd WHERE odd(key) = $1 AND a IS NULL$$, $$'t0'$$, $$'t2'$$);

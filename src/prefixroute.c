@@ -19,6 +19,7 @@
 #include "utils/snapmgr.h"
 
 #include "bind/bind.h"
+#include "common/snapshot.h"
 #include "move/move.h"
 #include "planner/planner.h"
 #include "shard/shard.h"
@@ -109,7 +110,7 @@ static void
 on_pathlist(PlannerInfo *root, RelOptInfo *rel, Index relid, RangeTblEntry *entry)
 {
 	if (has_model(rel))
-		model_hide_partitioning(rel);
+		model_paths_built(root, rel);
 	else if (enable_planner && query_has_routed_table(root) && !IS_DUMMY_REL(rel))
 	{
 		if (!entry->inh && entry->relkind == RELKIND_RELATION &&
@@ -135,6 +136,7 @@ on_upper_paths(PlannerInfo *root, UpperRelationKind stage, RelOptInfo *input,
 	if (stage == UPPERREL_FINAL && query_has_routed_table(root))
 	{
 		partitionwise_resume(root);
+		model_query_planned(root);
 		if (enable_planner && enable_partition_pruning)
 			hints_for_rescans(root);
 	}
@@ -148,11 +150,15 @@ on_upper_paths(PlannerInfo *root, UpperRelationKind stage, RelOptInfo *input,
 static void
 start_executor(QueryDesc *query, int flags)
 {
+	bool pushed = push_replaced_snapshot(query);
+
 	keep_first_result_rels(query);
 	if (next_executor_start_hook)
 		next_executor_start_hook(query, flags);
 	else
 		standard_ExecutorStart(query, flags);
+	if (pushed)
+		PopActiveSnapshot();
 }
 
 static void
@@ -170,7 +176,7 @@ static void
 on_executor_run(QueryDesc *query, ScanDirection direction,
 				uint64 count BEFORE_18(bool once))
 {
-	bool pushed = bind_push_snapshot(query);
+	bool pushed = push_replaced_snapshot(query);
 
 	if (next_executor_run_hook)
 		next_executor_run_hook(query, direction, count BEFORE_18(once));

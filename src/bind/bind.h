@@ -130,7 +130,6 @@ extern Fit copy_plan_for_leaves(PlannedStmt *statement, BoundScan **by_relid);
 /* start.c */
 extern bool needs_binding(const PlannedStmt *statement);
 extern void bind_and_start(QueryDesc *query, int flags, ExecutorStart_hook_type next);
-extern bool bind_push_snapshot(const QueryDesc *query);
 
 #pragma GCC visibility pop
 

@@ -16,6 +16,7 @@
 #include "utils/snapmgr.h"
 
 #include "bind.h"
+#include "common/snapshot.h"
 
 /* A leaf of more than so many times the model's size deserves a plan of its own. */
 #define MAX_GROWTH 4
@@ -32,9 +33,6 @@ typedef struct Start
 	bool leaf_is_recent;  /* some leaf was altered after the snapshot was taken */
 	MemoryContextCallback cleanup;
 } Start;
-
-/* Some statement of this session has had its snapshot replaced. */
-static bool any_snapshot_replaced;
 
 /* The leaf that the binding's values select now, or InvalidOid. */
 static Oid
@@ -185,26 +183,10 @@ take_later_snapshot(Start *start)
 	QueryDesc *query = start->query;
 
 	if (!start->leaf_is_recent || IsolationUsesXactSnapshot() || IsInParallelMode() ||
-		query->snapshot->regd_count > 1)
+		(query->snapshot->regd_count > 1 && !is_execute_command(start->original)))
 		return false;
-	UnregisterSnapshot(query->snapshot);
-	query->snapshot = RegisterSnapshot(GetTransactionSnapshot());
+	replace_snapshot(query);
 	start->leaf_is_recent = false;
-	any_snapshot_replaced = true;
-	return true;
-}
-
-/*
- * Makes the statement's snapshot the active one if we may have replaced it, since its
- * STABLE functions read by that.  Returns true if the caller must pop it.
- */
-bool
-bind_push_snapshot(const QueryDesc *query)
-{
-	if (!any_snapshot_replaced || query->snapshot == NULL ||
-		(ActiveSnapshotSet() && GetActiveSnapshot() == query->snapshot))
-		return false;
-	PushActiveSnapshot(query->snapshot);
 	return true;
 }
 
@@ -237,28 +219,25 @@ bind_and_start(QueryDesc *query, int flags, ExecutorStart_hook_type next)
 		CurrentMemoryContext, "prefixroute bound plan", ALLOCSET_DEFAULT_SIZES);
 	MemoryContext caller = MemoryContextSwitchTo(memory);
 	Start *start = palloc(sizeof(Start));
-	bool pushed = false;
 
 	*start = (Start){.query = query,
 					 .original = query->plannedstmt,
 					 .flags = flags,
 					 .input = {.params = query->params},
 					 .cleanup = {.func = restore_plan, .arg = start}};
-	bind_or_plan_afresh(start);
-	while (take_later_snapshot(start))
+	do
 	{
+		bool pushed = push_replaced_snapshot(query);
+
+		bind_or_plan_afresh(start);
 		if (pushed)
 			PopActiveSnapshot();
-		pushed = bind_push_snapshot(query);
-		bind_or_plan_afresh(start);
-	}
+	} while (take_later_snapshot(start));
 	if (start->input.expressions)
 		FreeExprContext(start->input.expressions, true);
 	MemoryContextSwitchTo(caller);
 
 	next(query, flags);
-	if (pushed)
-		PopActiveSnapshot();
 
 	/* The caller's memory can outlive many runs, as in an SQL function. */
 	MemoryContextSetParent(memory, query->estate->es_query_cxt);

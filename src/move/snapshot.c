@@ -20,13 +20,13 @@
 #include "catalog/pg_inherits.h"
 #include "commands/tablecmds.h"
 #include "miscadmin.h"
-#include "tcop/pquery.h"
 #include "tcop/utility.h"
 #include "utils/fmgroids.h"
 #include "utils/lsyscache.h"
 #include "utils/snapmgr.h"
 #include "utils/syscache.h"
 
+#include "common/snapshot.h"
 #include "move.h"
 
 PG_FUNCTION_INFO_V1(prefixroute_mark_moved);
@@ -123,20 +123,6 @@ misses_move(Snapshot snapshot, Oid table)
 	return true;
 }
 
-/*
- * Is this the query of an EXECUTE command?  That takes its snapshot before it waits for
- * its locks.  In READ COMMITTED a later one is as good, since nothing has been read yet.
- */
-static bool
-may_take_later_snapshot(const QueryDesc *query)
-{
-	return !IsolationUsesXactSnapshot() && ActivePortal && !ActivePortal->visible &&
-		   ActivePortal->status == PORTAL_DEFINED && ActivePortal->cplan &&
-		   list_length(ActivePortal->stmts) == 1 &&
-		   linitial(ActivePortal->stmts) == query->plannedstmt &&
-		   query->snapshot == GetActiveSnapshot();
-}
-
 void
 check_snapshot_sees_moves(QueryDesc *query)
 {
@@ -153,17 +139,14 @@ check_snapshot_sees_moves(QueryDesc *query)
 			!(entry->relkind == RELKIND_PARTITIONED_TABLE || is_named_in_query(entry)) ||
 			!misses_move(query->snapshot, entry->relid))
 			continue;
-		if (!may_take_later_snapshot(query))
+		if (IsolationUsesXactSnapshot() || !is_execute_command(query->plannedstmt))
 			ereport(
 				ERROR, errcode(ERRCODE_T_R_SERIALIZATION_FAILURE),
 				errmsg("could not serialize access due to rows of \"%s\" being moved",
 					   get_rel_name(entry->relid)),
 				errdetail("The rows changed partitions after this snapshot was taken."),
 				errhint("The transaction might succeed if retried."));
-		UnregisterSnapshot(query->snapshot);
-		PopActiveSnapshot();
-		PushActiveSnapshot(GetTransactionSnapshot());
-		query->snapshot = RegisterSnapshot(GetActiveSnapshot());
+		replace_snapshot(query);
 		return;
 	}
 }

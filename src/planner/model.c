@@ -7,7 +7,7 @@
  */
 #include "postgres.h"
 
-#include "nodes/nodeFuncs.h"
+#include "nodes/makefuncs.h"
 #include "partitioning/partbounds.h"
 
 #include "planner.h"
@@ -28,21 +28,30 @@ has_model(const RelOptInfo *rel)
 		   rel->boundinfo->ndatums == 0;
 }
 
+static Expr *
+null_test(Var *key, NullTestType type)
+{
+	NullTest *test = makeNode(NullTest);
+
+	test->arg = (Expr *) key;
+	test->nulltesttype = type;
+	test->location = -1;
+	return (Expr *) test;
+}
+
 /*
- * Called before core prunes the table, whose conditions reject a NULL key.  Core
- * consults the bounds only if some clause is about the key, so we add one.
+ * Called before core prunes the table.  Core consults the bounds only if some
+ * clause is about the key, so we add one that is always true.
  */
 void
 model_impose(PlannerInfo *root, const RoutedRel *routed, int partition)
 {
 	ModelBounds *model = palloc0(sizeof(ModelBounds));
-	NullTest *has_key = makeNode(NullTest);
 	RelOptInfo *rel = routed->rel;
+	List *either =
+		list_make2(null_test(routed->key, IS_NULL), null_test(routed->key, IS_NOT_NULL));
 
-	has_key->arg = (Expr *) routed->key;
-	has_key->nulltesttype = IS_NOT_NULL;
-	has_key->location = -1;
-	model->trigger = make_clause_info(root, (Expr *) has_key, 0);
+	model->trigger = make_clause_info(root, make_orclause(either), 0);
 	model->model = partition;
 	model->bounds = (PartitionBoundInfoData){.strategy = PARTITION_STRATEGY_HASH,
 											 .nindexes = 1,
@@ -66,13 +75,33 @@ model_found(RelOptInfo *rel)
 	rel->baserestrictinfo = list_delete_ptr(rel->baserestrictinfo, model->trigger);
 }
 
-/*
- * Called once the table has its paths.  From here on it must pass for unpartitioned:
- * a join by partition, or pruning at run time, would go by the model's own bounds.
- */
-void
-model_hide_partitioning(RelOptInfo *rel)
+/* A join by partition, or pruning at run time, would go by the model's own bounds. */
+static void
+hide_partitioning(RelOptInfo *rel)
 {
 	rel->nparts = 0;
 	rel->consider_partitionwise_join = false;
+}
+
+/*
+ * Called once the table has its paths.  Core has a scan compute the output columns only
+ * while the table is partitioned, so a query of that table alone hides it later.
+ */
+void
+model_paths_built(PlannerInfo *root, RelOptInfo *rel)
+{
+	if (root->parent_root || bms_membership(root->all_baserels) != BMS_SINGLETON ||
+		root->parse->hasAggs || root->parse->groupClause != NIL)
+		hide_partitioning(rel);
+}
+
+/* Called once a query level has its final paths. */
+void
+model_query_planned(PlannerInfo *root)
+{
+	int relid;
+
+	if (bms_get_singleton_member(root->all_baserels, &relid) &&
+		has_model(root->simple_rel_array[relid]))
+		hide_partitioning(root->simple_rel_array[relid]);
 }

@@ -129,7 +129,8 @@ extern void hints_for_rescans(PlannerInfo *root);
 extern bool has_model(const RelOptInfo *rel);
 extern void model_impose(PlannerInfo *root, const RoutedRel *routed, int partition);
 extern void model_found(RelOptInfo *rel);
-extern void model_hide_partitioning(RelOptInfo *rel);
+extern void model_paths_built(PlannerInfo *root, RelOptInfo *rel);
+extern void model_query_planned(PlannerInfo *root);
 
 /* row_movement.c */
 extern void keep_first_result_rels(QueryDesc *query);

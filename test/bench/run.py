@@ -10,8 +10,8 @@ import chart  # noqa: E402
 from harness import Report  # noqa: E402
 from support import Server  # noqa: E402
 
-PARTS = ["reads", "load", "joins", "shapes", "planning", "instructions", "growth", "reports",
-         "moves", "moves_live", "unique", "feed"]
+PARTS = ["reads", "binding", "load", "joins", "shapes", "planning", "instructions", "growth",
+         "reports", "moves", "moves_live", "unique", "feed"]
 RESULTS = Path("results")
 
 

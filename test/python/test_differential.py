@@ -22,6 +22,13 @@ SETTINGS = {"enable_partitionwise_join": 0.7, "enable_partitionwise_aggregate": 
             "prefixroute.enable_planner": 0.95}
 
 
+def depends_on_plan(answer):
+    """Whether a bad pattern or a clash of collations is ever met depends on the plan, and only
+    the routed tables have a CHECK for a write to break."""
+    return isinstance(answer, tuple) and (answer[0] in ("22025", "42P22") or
+                                          "violates check constraint" in answer[1])
+
+
 class Differential(TestCase):
     def create_table(self, rng, family, rule, number, has_icu):
         db, options = self.db, family.rules[rule]
@@ -157,11 +164,7 @@ class Differential(TestCase):
                 outcomes[expected[0]] += 1
                 continue
             found = self.answer("routed", settings, sql, statement.parameters, changed)
-
-            # Whether a bad pattern or a clash of collations is ever met depends on the plan,
-            # and only the routed tables have a CHECK for a write to break.
-            if isinstance(found, tuple) and (found[0] in ("22025", "42P22") or
-                                             "violates check constraint" in found[1]):
+            if depends_on_plan(found):
                 outcomes[found[0]] += 1
                 continue
             self.assertEqual(found, expected, f"\nSEED={SEED}, statement {number}:\n{settings}\n"

@@ -19,7 +19,9 @@ def run_pg_regress(names):
     bindir = os.environ["PATH"].split(os.pathsep)[0]
     command = ["make", "-s", "-C", build, "installcheck", f"bindir={bindir}"]
     if names:
-        command += [f"REGRESS=setup {' '.join(names)}", "ISOLATION="]
+        specs = [name for name in names if (ROOT / f"test/specs/{name}.spec").exists()]
+        command += [f"REGRESS=setup {' '.join(name for name in names if name not in specs)}",
+                    f"ISOLATION={' '.join(specs)}"]
     done = subprocess.run(command, env={**os.environ, "MAKEFLAGS": ""}, text=True,
                           stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
     lines = re.findall(r"^(?:test \S+ +\.\.\. |ok \d|not ok \d).*", done.stdout, re.M)
