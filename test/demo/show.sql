@@ -1,8 +1,7 @@
--- Routes the keys in the table "input", and compares that with core's HASH (key).
+-- Routes the keys in the table "input", and compares that with core's own layouts.
 SET client_min_messages = warning;
 SET jit = off;
 SET work_mem = '64MB';
-SET plan_cache_mode = force_custom_plan;
 
 DELETE FROM input WHERE key ~ '^\s*$';
 SELECT count(*) AS lines, count(DISTINCT key) AS keys, count(*) - count(DISTINCT key) AS repeats,
@@ -107,13 +106,55 @@ SELECT layout, rows AS "rows found", round(ms, 3) AS "ms per query",
          GROUP BY layout, rows) medians
  ORDER BY layout DESC;
 
-\echo '== 5. How evenly the rows are spread'
+\echo '== 5. One plan for all partitions, in microseconds a statement (best of 5 rounds)'
+\echo
+CREATE TABLE by_column (tenant text COLLATE "C", key text COLLATE "C", PRIMARY KEY (tenant, key))
+    PARTITION BY HASH (tenant);
+SELECT format('CREATE TABLE by_column_%s PARTITION OF by_column
+                   FOR VALUES WITH (MODULUS 16, REMAINDER %1$s)', r)
+  FROM generate_series(0, 15) r \gexec
+INSERT INTO by_column SELECT :rule(key), key FROM routed;
+CREATE TABLE plain (key text COLLATE "C" PRIMARY KEY);
+INSERT INTO plain TABLE routed;
+CREATE INDEX ON plain (:rule(key), key);
+CREATE TABLE sample AS SELECT tenant, key FROM by_column ORDER BY md5(key) LIMIT 1000;
+VACUUM ANALYZE by_column, plain;
+CREATE TABLE layouts (layout, tbl, tenant, by_key) AS
+VALUES ('prefixroute', 'routed', :'rule' || '(key)', 'key = s.key'),
+       ('tenant column', 'by_column', 'tenant', 'tenant = s.tenant AND key = s.key'),
+       ('unpartitioned', 'plain', :'rule' || '(key)', 'key = s.key');
+SELECT format('ALTER TABLE %I ENABLE ROW LEVEL SECURITY', tbl),
+       format($$CREATE POLICY own ON %I USING (%s = current_setting('app.tenant'))$$, tbl, tenant)
+  FROM layouts \gexec
+
+-- Runs a PL/pgSQL statement, which is prepared unless it is an EXECUTE, for each sampled row.
+CREATE FUNCTION time_each(statement text, as_role text) RETURNS numeric LANGUAGE plpgsql AS $$
+DECLARE
+    rows constant sample[] := ARRAY(SELECT s FROM sample s);
+    started constant timestamptz := clock_timestamp();
+BEGIN
+    PERFORM set_config('role', as_role, true);
+    EXECUTE format('DO %L', format(
+        'DECLARE s sample; BEGIN FOREACH s IN ARRAY %L::sample[] LOOP %s; END LOOP; END',
+        rows, statement));
+    RESET ROLE;
+    RETURN 1e6 * extract(epoch FROM clock_timestamp() - started) / cardinality(rows);
+END $$;
+SELECT layout,
+       round(min(time_each(format('PERFORM FROM %I WHERE %s', tbl, by_key), 'none')), 1)
+           AS "a row by key, prepared",
+       round(min(time_each(format($$PERFORM set_config('app.tenant', s.tenant, true);
+                                    EXECUTE 'SELECT FROM %I ORDER BY key LIMIT 20'$$, tbl),
+                           'pg_read_all_data')), 1) AS "20 rows under row security"
+  FROM generate_series(1, 5), layouts GROUP BY layout ORDER BY layout;
+
+\echo '== 6. How evenly the rows are spread'
 \echo
 \set ECHO queries
 SELECT partition, rows, prefixes, share, bar FROM prefixroute.distribution('routed');
 \set ECHO none
 
-\echo '== 6. What prefixroute.advise(''routed'') says'
+\echo '== 7. What prefixroute.advise(''routed'') says'
 \echo
 SELECT coalesce(string_agg(format(E'%s: %s\n%s', finding, detail,
                                   '    ' || replace(fix, E'\n', E'\n    ') || E'\n'), E'\n'),

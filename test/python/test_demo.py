@@ -25,6 +25,7 @@ class Demo(TestCase):
         self.assertEqual(status, 0, output)
         self.assertRegex(output, r"prefixroute \| +2000 \| +1.0 \| +1\n")
         self.assertNotIn("Append", output)
+        self.assertRegex(output, r"tenant column \| +[\d.]+ \| +[\d.]+\n")
         self.assertIn("hot prefix: Prefix 'acme'", output)
 
     def test_windows_file(self):
