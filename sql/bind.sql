@@ -178,6 +178,21 @@ EXECUTE in_parallel('t1');
 EXECUTE in_parallel('t2');
 COMMIT;
 
+-- From version 16 this gets a Parallel Append, which must not prune by the model's bound.
+BEGIN;
+SET LOCAL parallel_setup_cost = 0;
+SET LOCAL parallel_tuple_cost = 0;
+DO $$ BEGIN EXECUTE (SELECT string_agg(format('ALTER TABLE %s SET (parallel_workers = 0)', relid), ';')
+                       FROM pg_partition_tree('orders') WHERE isleaf); END $$;
+CREATE FUNCTION costly(text) RETURNS text LANGUAGE plpgsql IMMUTABLE PARALLEL SAFE COST 1000000
+AS 'BEGIN RETURN $1; END';
+PREPARE appended AS SELECT max(costly(key)) FROM orders
+                     WHERE key IN ($1 || ':o:1', $1 || ':o:2', $1 || ':o:3', $1 || ':o:4');
+EXECUTE appended('t1');
+EXECUTE appended('t2');
+EXECUTE appended('t4');
+ROLLBACK;
+
 -- Row security, unprepared and prepared, with the setting read directly or by an InitPlan.
 CREATE ROLE regress_bind_web;
 GRANT SELECT, UPDATE ON orders, lines TO regress_bind_web;
@@ -196,6 +211,23 @@ SET app.tenant = 't1';
 WITH changed AS MATERIALIZED (SELECT set_config('app.tenant', 't2', true) AS tenant)
 SELECT (SELECT min(key) FROM lines WHERE changed.tenant IS NOT NULL) FROM changed;
 RESET ROLE;
+
+-- A policy that lets an administrator through.  NULL keys are in the first partition.
+CALL test.make('guarded', 'shop', 8, 'SELECT key FROM test.keys');
+ALTER TABLE guarded DROP CONSTRAINT guarded_pkey, ALTER key DROP NOT NULL;
+INSERT INTO guarded (key) VALUES (NULL);
+GRANT SELECT ON guarded TO regress_bind_web;
+ALTER TABLE guarded ENABLE ROW LEVEL SECURITY;
+CREATE POLICY tenant ON guarded
+USING (shop(key) = current_setting('app.tenant') OR current_setting('app.tenant') = 'admin');
+SET ROLE regress_bind_web;
+PREPARE every_key AS SELECT count(*) FROM guarded;
+PREPARE null_key AS SELECT count(*) FROM guarded WHERE key IS NULL;
+SELECT t, a.*, b.answer AS null_keys
+  FROM unnest('{t1, admin, t2}'::text[]) t, set_config('app.tenant', t, true) s,
+       attempt('EXECUTE every_key' || left(s, 0)) a, attempt('EXECUTE null_key' || left(s, 0)) b;
+RESET ROLE;
+DROP TABLE guarded;
 
 -- A session's first query has no copy to plan afresh with.  It is bound if that cannot fail.
 \c

@@ -106,9 +106,20 @@ class Binding(TestCase):
         db(TABLE.format(8))
         db("""CREATE FUNCTION rows_of(text) RETURNS bigint LANGUAGE sql
               RETURN (SELECT count(*) FROM t WHERE key LIKE $1)""")
+        db("""CREATE FUNCTION memory() RETURNS numeric LANGUAGE plpgsql VOLATILE AS $$
+              BEGIN RETURN (SELECT sum(total_bytes) FROM pg_backend_memory_contexts); END $$""")
         few, many = db.column("""
-            SELECT (SELECT sum(total_bytes) FROM pg_backend_memory_contexts WHERE i > 0)
-              FROM generate_series(1, 3000) i
+            SELECT memory() FROM generate_series(1, 3000) i
              WHERE rows_of(CASE WHEN i % 10 = 0 THEN 't1%' ELSE 't' || i % 20 || ':%' END)
                    * (i IN (101, 2901))::int > 0""")
         self.assertLess(many, few + 200_000)
+
+    def test_explain_without_values(self):
+        db = self.database("no_values")
+        if db.connection.server_version < 160000:
+            self.skipTest("EXPLAIN (GENERIC_PLAN) is new in 16")
+        db(TABLE.format(8))
+        db("INSERT INTO t SELECT 't3:more:' || i FROM generate_series(1, 2000) i; ANALYZE t")
+        plan = str(db("EXPLAIN (GENERIC_PLAN) SELECT * FROM t WHERE key = $1"))
+        self.assertEqual(plan.count(" on t_p"), 1, plan)
+        self.assertIn(f" on {leaf_of(db, 't3')} ", plan)
