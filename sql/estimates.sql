@@ -13,6 +13,7 @@ RETURN (SELECT (p->>'Plan Rows')::numeric / (p->>'Actual Rows')::numeric BETWEEN
 SELECT c AS condition, bool_and(within(factor, 'SELECT * FROM t WHERE ' || format(c, tenant)))
   FROM (VALUES ('big', 2), ('mid', 2), ('small', 5), ('tiny', 5)) v(tenant, factor), unnest(ARRAY[
     $$prefix(key) = %L$$, $$split_part(key, ':', 1) = %L$$, $$prefix(key) IN (%L, 'absent')$$,
+    $$key LIKE '%s:%%'$$, $$starts_with(key, '%s:')$$, $$strpos(key, '%s:') = 1$$,
     $$prefix(key) = %1$L AND split_part(key, ':', 1) = %1$L$$]) c GROUP BY 1 ORDER BY 1;
 SET app.tenant = 'mid';
 SELECT q AS query, within(2, q) FROM unnest(ARRAY[
@@ -20,6 +21,36 @@ SELECT q AS query, within(2, q) FROM unnest(ARRAY[
     $$SELECT * FROM t WHERE prefix(key) = current_setting('app.tenant') AND key LIKE 'mid:%'$$,
     $$SELECT * FROM t WHERE key ^@ 'mid:' AND key LIKE 'mid:%'$$,
     $$SELECT prefix(key), count(*) FROM t GROUP BY 1$$, $$SELECT DISTINCT split_part(key, ':', 1) FROM t$$]) q;
+
+-- Each value of a list counts in its own partition, however long the list is.
+SELECT n, within(2, format('SELECT * FROM t WHERE prefix(key) = ANY (%L)',
+                           ARRAY(SELECT md5(i::text) FROM generate_series(1, n) i)))
+  FROM unnest('{10,30,150}'::int[]) n;
+
+-- A tenant that is lost in a large bucket is counted, but only for those who may read it all.
+CALL test.make('large', 'prefix', 1, $$SELECT 'big:' || i FROM generate_series(1, 25000) i
+    UNION ALL SELECT t || ':' || i FROM (VALUES ('a', 3), ('b', 100)) v(t, n), generate_series(1, n) i$$);
+CREATE VIEW sizes AS
+SELECT within(1, $$SELECT * FROM large WHERE prefix(key) = 'a'$$) AS a,
+       within(1, $$SELECT * FROM large WHERE key LIKE 'b:%'$$) AS b;
+TABLE sizes;
+CREATE ROLE regress_estimates;
+GRANT USAGE ON SCHEMA e TO regress_estimates;
+CREATE VIEW shown AS TABLE large;
+GRANT SELECT ON sizes, shown TO regress_estimates;
+SET ROLE regress_estimates;
+SELECT within(1, $$SELECT * FROM shown WHERE prefix(key) = 'a'$$) AS through_a_view;
+RESET ROLE;
+GRANT SELECT ON large TO regress_estimates;
+ALTER TABLE large ENABLE ROW LEVEL SECURITY;
+CREATE POLICY p ON large USING (true);
+SET ROLE regress_estimates;
+TABLE sizes;
+RESET ROLE;
+
+-- Core asks for a BRIN index's statistics without saying which table it has in mind.
+CREATE INDEX ON large USING brin (n, lower(key));
+SELECT test.rows($$SELECT * FROM large WHERE key LIKE 'a:%' AND n = 0 AND lower(key) = 'a:1'$$);
 
 -- A new ANALYZE is noticed.
 INSERT INTO t SELECT 'tiny:x' || i FROM generate_series(1, 3000) i;
@@ -37,8 +68,6 @@ SELECT within(1.1, $$SELECT * FROM r WHERE prefix(key) = 'a'$$);
 CREATE FUNCTION spy(a text, b text) RETURNS boolean LANGUAGE plpgsql STRICT IMMUTABLE
     AS $$ BEGIN RAISE NOTICE 'saw %', a; RETURN a = b; END $$;
 CREATE OPERATOR === (FUNCTION = spy, LEFTARG = text, RIGHTARG = text, RESTRICT = eqsel);
-CREATE ROLE regress_estimates;
-GRANT USAGE ON SCHEMA e TO regress_estimates;
 GRANT SELECT ON r TO regress_estimates;
 ALTER TABLE r ENABLE ROW LEVEL SECURITY;
 CREATE POLICY p ON r USING (prefix(key) = 'c');

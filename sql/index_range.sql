@@ -35,10 +35,49 @@ SELECT p->>'Node Type' AS node, p->>'Index Cond' AS index_cond, p->>'Filter' AS 
   FROM test.plan($$SELECT * FROM t WHERE prefix(key) = 't1' ORDER BY key DESC$$, 'COSTS OFF') p;
 RESET enable_sort;
 
+-- An exact range needs no filter, in a plain scan or a bitmap scan.
+CREATE FUNCTION later(value text) RETURNS text STABLE LANGUAGE plpgsql AS $$ BEGIN RETURN value; END $$;
+CREATE VIEW filters AS
+SELECT q AS query, test.rows(s), (SELECT bool_or(scan ? 'Filter') FROM test.scans(test.plan(s)) scan) AS filter
+  FROM unnest(ARRAY[
+    $$t WHERE prefix(key) = 't1'$$, $$t WHERE key LIKE 't1:%'$$, $$t WHERE key LIKE 't199%%'$$,
+    $$t WHERE starts_with(key, 't1:')$$, $$t WHERE strpos(key, 't1:') = 1$$, $$by_one WHERE one(key) = 'é'$$,
+    $$t WHERE prefix(key) = later('t1')$$, $$t WHERE prefix(key) = later('t1:o')$$,
+    -- Each of these ranges has keys that do not match.
+    $$t WHERE prefix(key) = 't1:o'$$, $$t WHERE key LIKE 't1:%1'$$, $$t WHERE key LIKE 't1:o:1_%'$$,
+    $$t WHERE left(key, 4) = 't1:'$$, $$t WHERE key LIKE later('t1:%1')$$, $$by_one WHERE one(key) = 'é:'$$,
+    $$by_one WHERE one(key) = later('é:')$$, $$by_pair WHERE pair(key) = later('t1')$$]) q,
+    format('SELECT * FROM %s', q) s;
+SET enable_seqscan = off;
+SET enable_bitmapscan = off;
+CREATE TABLE plain_filters AS TABLE filters;
+TABLE plain_filters;
+RESET enable_bitmapscan;
+SET enable_indexscan = off;
+TABLE filters EXCEPT TABLE plain_filters;
+RESET enable_indexscan;
+
+-- A foreign key's index finds the prefix too, if the column always has it.
+CREATE TABLE child (key text COLLATE "C" NOT NULL, parent text COLLATE "C" NOT NULL, maybe text COLLATE "C",
+                    bare text COLLATE "C" NOT NULL, CHECK (prefix(parent) = prefix(key)),
+                    CHECK (prefix(maybe) = prefix(key)), CHECK (split_part(bare, ':', 1) = prefix(key)))
+    PARTITION BY HASH (key prefix_ops);
+SELECT create_partitions('child', 1);
+INSERT INTO child SELECT key, key, NULL, prefix(key) FROM t;
+CREATE INDEX ON child (parent);
+CREATE INDEX ON child (maybe);
+CREATE INDEX ON child (bare);
+VACUUM ANALYZE child;
+SELECT c AS "column", test.rows(q), test.fetched(q)
+  FROM unnest('{parent,maybe,bare}'::text[]) c, format($$SELECT %s FROM child WHERE key LIKE 't1:%%' ORDER BY 1$$, c) q;
+SELECT test.rows($$SELECT parent FROM child WHERE key LIKE 't1:o:1%' ORDER BY 1$$);
+RESET enable_seqscan;
+
 -- A long head gives a wider range, and the functions for bounds take any input.
 INSERT INTO by_pair SELECT repeat('é', 600) || ':' || i || ':x' FROM generate_series(1, 3) i;
 SELECT test.rows(q), test.fetched(q) FROM unnest(ARRAY[
     $$SELECT * FROM by_pair WHERE key LIKE (SELECT repeat('é', 600) || ':2:%')$$,
+    $$SELECT * FROM by_pair WHERE strpos(key, repeat('é', 600) || ':2:') = 1$$,
     $$SELECT * FROM by_pair WHERE pair(key) = repeat('é', 600) || ':2'$$]) q;
 SELECT p AS pattern, _range_start(p, false) AS "like", _range_start(p, true) AS regex,
        _range_end(p), _range_tail(p) IS NULL AS has_end

@@ -15,6 +15,48 @@ SELECT test.answer(q), test.fetched(q) FROM unnest(ARRAY[
     $$SELECT min(n), max(n) FROM t WHERE key LIKE 't1:%'$$,
     $$SELECT key FROM t WHERE key LIKE 't1:%' AND n = 7$$]) q;
 
+-- A scan that needs nothing but the index's columns does not visit the table.
+SELECT test.answer(q), s->>'Node Type' AS node, s->>'Filter' AS filter
+  FROM unnest(ARRAY[$$key LIKE 't1:%'$$, $$prefix(key) = 't1'$$]) c,
+       format('SELECT sum(n) FROM t WHERE %s AND n < 50', c) q, test.scans(test.plan(q)) s;
+
+-- Lists, and patterns that are known only at run time, which may leave the prefix open.
+CREATE FUNCTION later(value text) RETURNS text STABLE LANGUAGE plpgsql AS $$ BEGIN RETURN value; END $$;
+SELECT c AS condition, test.rows(q), test.fetched(q) FROM unnest(ARRAY[
+    $$key ^@ 't1:' OR key LIKE 't2:%' OR key ~ '^t3:'$$, $$key LIKE ANY ('{t1:%,t2:%,t3:%}')$$,
+    $$split_part(key, ':', 1) IN (later('t1'), later('t2'))$$,
+    $$split_part(key, ':', 1) = ANY (string_to_array(later('t1,t2'), ','))$$,
+    $$key LIKE later('t1:%')$$]) c,
+    format('SELECT key FROM t WHERE (%s) AND n = 7', c) q;
+SET app.pattern = 't1:%';
+SET prefixroute.enable_binding = off;
+PREPARE seventh AS SELECT key FROM t WHERE key LIKE current_setting('app.pattern') AND n = 7 ORDER BY 1;
+SELECT test.fetched('EXECUTE seventh');
+SET app.pattern = 't1%';
+EXECUTE seventh;
+RESET prefixroute.enable_binding;
+SET plan_cache_mode = force_generic_plan;
+PREPARE newest AS SELECT n FROM t WHERE key LIKE $1 ORDER BY n DESC LIMIT 2;
+PREPARE highest AS SELECT max(n) FROM t WHERE key >= $1 AND key < $2;
+CREATE VIEW runs AS SELECT q, test.answer(q), test.fetched(q) < 10 AS stops_early FROM unnest(ARRAY[
+    $$EXECUTE newest('t1:%')$$, $$EXECUTE newest('t1:1%')$$, $$EXECUTE newest('t1%9')$$,
+    $$EXECUTE highest('t2:', 't2;')$$, $$EXECUTE highest('t2:7', 't3:1')$$]) q;
+TABLE runs;
+SET prefixroute.enable_binding = off;
+TABLE runs;
+RESET prefixroute.enable_binding;
+RESET plan_cache_mode;
+
+-- A column that is generated as the prefix may lead the index too.
+CREATE TABLE g (key text COLLATE "C" NOT NULL, n int, tenant text GENERATED ALWAYS AS (prefix(key)) STORED,
+                maybe text CHECK (maybe = prefix(key))) PARTITION BY HASH (key prefix_ops);
+SELECT create_partitions('g', 1);
+INSERT INTO g SELECT key, n FROM t;
+CREATE INDEX ON g (maybe, n);
+CREATE INDEX ON g (tenant, n);
+ANALYZE g;
+SELECT test.answer(q), test.fetched(q) FROM concat($$SELECT key FROM g WHERE key LIKE 't1:%' ORDER BY n LIMIT 2$$) q;
+
 -- These fix no single prefix.
 SELECT test.answer(format('SELECT n FROM t WHERE %s ORDER BY n DESC LIMIT 2', c))
   FROM unnest(ARRAY[$$key LIKE 't1%'$$, $$key ^@ 't1:' OR key ^@ 't2:'$$, $$key LIKE ANY ('{t1:%,t2:%}')$$]) c;

@@ -71,10 +71,10 @@ ROLLBACK;
 -- Hints leave no trace in the plan or its estimates, and SQL cannot call their parts.
 SET enable_indexscan = off;
 SET enable_bitmapscan = off;
-SELECT test.plan($$SELECT * FROM t WHERE key LIKE 't1:%'$$, 'VERBOSE') - 'Alias' - 'Output' - 'Filter'
-       = test.plan(format($$SELECT * FROM %s t WHERE key LIKE 't1:%%'$$, partition_of('t', 't1:')), 'VERBOSE')
+SELECT test.plan($$SELECT * FROM t WHERE key LIKE 't1:o%'$$, 'VERBOSE') - 'Alias' - 'Output' - 'Filter'
+       = test.plan(format($$SELECT * FROM %s t WHERE key LIKE 't1:o%%'$$, partition_of('t', 't1:')), 'VERBOSE')
          - 'Alias' - 'Output' - 'Filter' AS same_as_the_leaf,
-       test.plan($$SELECT * FROM t WHERE key LIKE 't1:%'$$, 'COSTS OFF')->>'Filter' AS filter;
+       test.plan($$SELECT * FROM t WHERE key LIKE 't1:o%'$$, 'COSTS OFF')->>'Filter' AS filter;
 RESET enable_indexscan;
 RESET enable_bitmapscan;
 SELECT test.sqlstate($$SELECT * FROM t WHERE key ?#? 1$$),

@@ -32,6 +32,7 @@ PGDLLEXPORT void _PG_init(void); /* NOLINT(bugprone-reserved-identifier) */
 static bool enable_planner = true;
 static planner_hook_type next_planner_hook;
 static get_relation_info_hook_type next_relation_info_hook;
+static get_relation_stats_hook_type next_relation_stats_hook;
 static get_index_stats_hook_type next_index_stats_hook;
 static set_rel_pathlist_hook_type next_pathlist_hook;
 static create_upper_paths_hook_type next_upper_paths_hook;
@@ -97,6 +98,16 @@ on_relation_info(PlannerInfo *root, Oid table, bool inherits, RelOptInfo *rel)
 }
 
 static bool
+on_relation_stats(PlannerInfo *root, RangeTblEntry *entry, AttrNumber column,
+				  VariableStatData *variable)
+{
+	return (next_relation_stats_hook &&
+			next_relation_stats_hook(root, entry, column, variable)) ||
+		   (root->part_schemes != NIL && enable_planner &&
+			estimates_for_pattern(root, entry, column, variable));
+}
+
+static bool
 on_index_stats(PlannerInfo *root, Oid index, AttrNumber column,
 			   VariableStatData *variable)
 {
@@ -115,7 +126,7 @@ on_pathlist(PlannerInfo *root, RelOptInfo *rel, Index relid, RangeTblEntry *entr
 	{
 		if (!entry->inh && entry->relkind == RELKIND_RELATION &&
 			entry->tablesample == NULL)
-			estimates_count_prefix_once(root, rel);
+			estimates_correct_rows(root, rel);
 		if (entry->inh && enable_partition_pruning)
 		{
 			hints_for_execution(root, rel);
@@ -224,6 +235,8 @@ _PG_init(void)
 	planner_hook = on_planner;
 	next_relation_info_hook = get_relation_info_hook;
 	get_relation_info_hook = on_relation_info;
+	next_relation_stats_hook = get_relation_stats_hook;
+	get_relation_stats_hook = on_relation_stats;
 	next_index_stats_hook = get_index_stats_hook;
 	get_index_stats_hook = on_index_stats;
 	next_pathlist_hook = set_rel_pathlist_hook;

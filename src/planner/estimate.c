@@ -9,18 +9,20 @@
 #include "postgres.h"
 
 #include "access/htup_details.h"
+#include "catalog/pg_class.h"
 #include "catalog/pg_statistic.h"
 #include "nodes/nodeFuncs.h"
 #include "optimizer/cost.h"
 #include "optimizer/optimizer.h"
 #include "utils/array.h"
+#include "utils/lsyscache.h"
 
 #include "prefix_stats.h"
 
 /* So many of a table's partitions stand for all in counting its prefixes. */
 #define SAMPLED_PARTITIONS 16
 
-/* Core searches the statistics anew for each value of a list, in every partition. */
+/* Core would search the statistics for each value of a list, in every partition. */
 #define MAX_LIST_VALUES 20
 
 typedef struct PrefixCalls
@@ -108,6 +110,7 @@ estimates_inherit(PlannerInfo *root, RelOptInfo *child)
 {
 	ListCell *cell;
 
+	estimates_expect_pattern(root, child);
 	foreach(cell, child->fdwroutine ? NIL : parent_rel(root, child)->indexlist)
 	{
 		IndexOptInfo *index = lfirst(cell);
@@ -124,6 +127,18 @@ statistics_of_leaf(PlannerInfo *root, RelOptInfo *leaf)
 	KeyInfo keyinfo;
 
 	return routed_ancestor(root, leaf, &keyinfo) ? leaf_statistics(&keyinfo, leaf) : NULL;
+}
+
+/* A leaf has no rows while core estimates them by its restrictions. */
+static HeapTuple
+statistics_for_core(PlannerInfo *root, RelOptInfo *leaf)
+{
+	HeapTuple statistics = NULL;
+	KeyInfo keyinfo;
+
+	if (leaf->rows == 0 && routed_ancestor(root, leaf, &keyinfo))
+		statistics = statistics_for_constant(&keyinfo, leaf, false);
+	return statistics ? statistics : statistics_of_leaf(root, leaf);
 }
 
 /* How many prefixes the partitions have that pruning left, or 0 if that is unknown. */
@@ -169,14 +184,16 @@ count_prefixes(PlannerInfo *root, RelOptInfo *rel)
 bool
 estimates_lookup(PlannerInfo *root, Oid index, VariableStatData *variable)
 {
-	RelOptInfo *rel = variable->rel;
+	char relkind = get_rel_relkind(index);
+	RelOptInfo *rel;
 	double count;
 
-	if (rel == NULL || !IS_SIMPLE_REL(rel) ||
-		planner_rt_fetch(rel->relid, root)->relid != index)
+	/* For a real index, core may not have filled in the variable. */
+	if (relkind != RELKIND_RELATION && relkind != RELKIND_PARTITIONED_TABLE)
 		return false;
+	rel = variable->rel;
 	if (rel->part_scheme == NULL)
-		variable->statsTuple = statistics_of_leaf(root, rel);
+		variable->statsTuple = statistics_for_core(root, rel);
 	else if ((count = count_prefixes(root, rel)) > 0)
 		variable->statsTuple = form_statistics(count, 0, 0, NULL, NULL);
 	variable->freefunc = heap_freetuple;
@@ -184,58 +201,4 @@ estimates_lookup(PlannerInfo *root, Oid index, VariableStatData *variable)
 	/* The values may come from hidden rows, so only leakproof operators get them. */
 	variable->acl_ok = false;
 	return true;
-}
-
-static void
-scale_paths(List *paths, double factor)
-{
-	ListCell *cell;
-
-	foreach(cell, paths)
-	{
-		Path *path = lfirst(cell);
-
-		if (path->param_info == NULL)
-			path->rows = clamp_row_est(path->rows * factor);
-	}
-}
-
-/*
- * Of the clauses that fix a leaf's prefix, as a policy and the query both may,
- * only the most selective counts.  Core has multiplied them, and no hook comes
- * between that and its building the paths.
- */
-void
-estimates_count_prefix_once(PlannerInfo *root, RelOptInfo *leaf)
-{
-	KeyInfo keyinfo;
-	List *counted = NIL;
-	Selectivity least = 1;
-	double rows;
-	ListCell *cell;
-
-	if (list_length(leaf->baserestrictinfo) < 2 || !routed_ancestor(root, leaf, &keyinfo))
-		return;
-	foreach(cell, leaf->baserestrictinfo)
-	{
-		RestrictInfo *info = lfirst(cell);
-
-		if (fixed_prefix(keyinfo.rule, match_clauses(&keyinfo, list_make1(info->clause))))
-			least =
-				Min(least, clause_selectivity(root, (Node *) info, 0, JOIN_INNER, NULL));
-		else
-			counted = lappend(counted, info);
-	}
-	if (list_length(leaf->baserestrictinfo) - list_length(counted) < 2)
-		return;
-	rows = clamp_row_est(leaf->tuples * least *
-						 clauselist_selectivity(root, counted, 0, JOIN_INNER, NULL));
-	scale_paths(leaf->pathlist, rows / leaf->rows);
-	scale_paths(leaf->partial_pathlist, rows / leaf->rows);
-	for (RelOptInfo *above = leaf; (above = parent_rel(root, above)) != NULL;)
-	{
-		above->rows += rows - leaf->rows;
-		above->tuples = Max(above->tuples, above->rows);
-	}
-	leaf->rows = rows;
 }

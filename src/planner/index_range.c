@@ -5,13 +5,14 @@
  * "NAME(key) = 't1'" implies 't1:' <= key < 't1;' in byte order.  We show core
  * such clauses only while it builds a second round of index paths.  They end up
  * as index conditions or nowhere: never as filters, and never in a row estimate.
- * The user's clause is still checked on every row.
+ * The user's clause is still checked on every row, unless the range is exact.
+ *
+ * The index of a column that always has the key's prefix serves just as well.
  */
 #include "postgres.h"
 
 #include <float.h>
 
-#include "access/amapi.h"
 #include "catalog/pg_am.h"
 #include "catalog/pg_opfamily.h"
 #include "miscadmin.h"
@@ -21,49 +22,26 @@
 #include "optimizer/pathnode.h"
 #include "optimizer/paths.h"
 #include "utils/fmgroids.h"
-#include "utils/index_selfuncs.h"
-#include "utils/memutils.h"
 #include "utils/selfuncs.h"
 
 #include "range_quals.h"
 
-/* The least that core charges for a descent of a B-tree, and about the most for hashing.
- */
+/* The least that core charges to descend a B-tree, and about the most for hashing. */
 #define MIN_PROBE_COST (50 * cpu_operator_cost)
 #define HASHED_ROW_COST (4 * cpu_tuple_cost)
 
-/* See estimate_ranges().  With this, a scan wins from some dozens of outer rows on. */
-#define PARTITIONWISE_ROW_COST (20 * cpu_tuple_cost)
-
-static void
-count_leaves(RangeTable *table, RelOptInfo *rel)
+/* Is it "column = value" or "column IN (...)"? */
+static bool
+is_equality_of(Node *clause, const Var *column)
 {
-	if (rel == NULL || IS_DUMMY_REL(rel))
-		return;
-	if (rel->part_scheme == NULL)
-	{
-		table->leaves++;
-		table->tuples += rel->tuples;
-		table->pages += rel->pages;
-	}
-	for (int i = -1; (i = bms_next_member(rel->live_parts, i)) >= 0;)
-		count_leaves(table, rel->part_rels[i]);
-}
+	OpExpr *op = (OpExpr *) clause;
 
-/* Kept in the topmost table's fdw_private, which a partitioned table has no use for. */
-static RangeTable *
-range_table(PlannerInfo *root, RelOptInfo *rel)
-{
-	RelOptInfo *parent;
-
-	while ((parent = parent_rel(root, rel)) != NULL && parent->part_scheme)
-		rel = parent;
-	if (rel->fdw_private == NULL)
-	{
-		rel->fdw_private = palloc0(sizeof(RangeTable));
-		count_leaves(rel->fdw_private, rel);
-	}
-	return rel->fdw_private;
+	if (IsA(clause, ScalarArrayOpExpr))
+		return ((ScalarArrayOpExpr *) clause)->opfuncid == F_TEXTEQ &&
+			   is_column(linitial(((ScalarArrayOpExpr *) clause)->args), column);
+	return IsA(op, OpExpr) && op->opfuncid == F_TEXTEQ &&
+		   (is_column(linitial(op->args), column) ||
+			is_column(lsecond(op->args), column));
 }
 
 /* Does core turn this clause into index conditions by itself? */
@@ -82,75 +60,77 @@ core_indexes(const KeyInfo *keyinfo, Node *clause)
 		}
 		return true;
 	}
-	if (IsA(clause, ScalarArrayOpExpr))
-		return ((ScalarArrayOpExpr *) clause)->opfuncid == F_TEXTEQ &&
-			   is_column(linitial(((ScalarArrayOpExpr *) clause)->args), keyinfo->key);
+	if (is_equality_of(clause, keyinfo->key))
+		return true;
 	if (IsA(clause, OpExpr))
 		args = ((OpExpr *) clause)->args;
 	else if (IsA(clause, FuncExpr))
 		args = ((FuncExpr *) clause)->args;
-	if (list_length(args) != 2)
-		return false;
-	if (IsA(clause, OpExpr) && ((OpExpr *) clause)->opfuncid == F_TEXTEQ)
-		return is_column(linitial(args), keyinfo->key) ||
-			   is_column(lsecond(args), keyinfo->key);
-	return is_column(linitial(args), keyinfo->key) && IsA(lsecond(args), Const);
+	return list_length(args) == 2 && is_column(linitial(args), keyinfo->key) &&
+		   IsA(lsecond(args), Const);
 }
 
+/* Ranges for one index. */
+typedef struct Ranges
+{
+	List *quals;
+	List *exact;	/* those of the quals that stand in for a restriction */
+	List *enforced; /* and those restrictions */
+} Ranges;
+
 /* Returns RestrictInfos for the ranges that the given ones imply. */
-static List *
+static Ranges
 implied_ranges(Ordering *ordering, RelOptInfo *leaf, List *restrictions)
 {
 	PlannerInfo *root = ordering->keyinfo.root;
-	List *ranges = NIL;
+	Ranges ranges = {0};
 	ListCell *cell;
 	ListCell *part;
 
 	foreach(cell, restrictions)
 	{
 		RestrictInfo *source = lfirst(cell);
-		List *matches;
+		List *quals = NIL;
+		Match *match;
+		bool is_exact;
 
 		/* Under row security core may not use LIKE, which is not leakproof. */
 		if (source->pseudoconstant ||
 			(restriction_is_securely_promotable(source, leaf) &&
 			 core_indexes(&ordering->keyinfo, (Node *) source->clause)))
 			continue;
-		matches = match_clauses(&ordering->keyinfo, list_make1(source->clause));
-		foreach(part, matches ? range_quals(ordering, linitial(matches)) : NIL)
-			ranges = lappend(ranges, make_derived_info(root, lfirst(part), source));
+		match = match_clause(&ordering->keyinfo, (Node *) source->clause);
+		if (match == NULL)
+			continue;
+		is_exact =
+			match_is_equivalent(match, source->clause) && range_is_exact(ordering, match);
+		foreach(part, range_quals(ordering, match))
+			quals = lappend(quals, make_derived_info(root, lfirst(part), source));
+		ranges.quals = list_concat(ranges.quals, quals);
+		if (quals == NIL || !is_exact)
+			continue;
+		ranges.exact = list_concat(ranges.exact, quals);
+		ranges.enforced = lappend(ranges.enforced, source);
 	}
 	return ranges;
 }
 
-/*
- * The range for a prefix that is fixed through a join, a CHECK or a subquery.
- * The rows that it leaves out do not matter to the query: see quals.c.
- */
-static List *
-inferred_range(Ordering *ordering, RelOptInfo *leaf)
+static Ranges
+prefix_range(const Ordering *ordering, RelOptInfo *leaf, Expr *prefix)
 {
-	PlannerInfo *root = ordering->keyinfo.root;
-	RangeTable *table = ordering->table;
-	RelOptInfo *parent = parent_rel(root, ordering->partition);
-	Match match = {.kind = MATCH_PREDICATE, .predicate = {.kind = PRED_PREFIX}};
-	List *ranges = NIL;
-	RoutedRel routed;
+	Match match = {
+		.kind = MATCH_PREDICATE, .predicate = {.kind = PRED_PREFIX}, .value = prefix};
+	Ranges ranges = {0};
 	ListCell *cell;
 
-	if ((table->routed == parent && table->prefix == NULL) ||
-		match_clauses(&ordering->keyinfo,
-					  extract_actual_clauses(leaf->baserestrictinfo, false)) != NIL)
-		return NIL;
-	if (table->routed != parent)
-		table->prefix =
-			routed_table(parent, &routed) ? query_prefix(root, &routed) : NULL;
-	table->routed = parent;
-	match.value = table->prefix;
-	if (match.value == NULL)
-		return NIL;
-	foreach(cell, range_quals(ordering, &match))
-		ranges = lappend(ranges, make_clause_info(root, lfirst(cell), 0));
+	foreach(cell, prefix ? range_quals(ordering, &match) : NIL)
+		ranges.quals = lappend(ranges.quals,
+							   make_clause_info(ordering->keyinfo.root, lfirst(cell), 0));
+	if (ranges.quals != NIL && range_is_exact(ordering, &match))
+	{
+		ranges.exact = ranges.quals;
+		ranges.enforced = enforced_by_prefix(&ordering->keyinfo, leaf, prefix);
+	}
 	return ranges;
 }
 
@@ -201,15 +181,6 @@ outer_rows(PlannerInfo *root, Relids outer)
 	return rows;
 }
 
-static bool
-may_join_by_partition(PlannerInfo *root, Relids outer)
-{
-	int relid;
-
-	return bms_get_singleton_member(outer, &relid) && root->simple_rel_array[relid] &&
-		   root->simple_rel_array[relid]->consider_partitionwise_join;
-}
-
 /*
  * Would core prefer a hash join to any nested loop over our paths?  It charges
  * each distinct outer value for a probe of every leaf, unless it joins by partition.
@@ -258,7 +229,7 @@ choose_outer(Ordering *ordering, RelOptInfo *leaf)
 		double rows = outer_rows(ordering->keyinfo.root, outer);
 
 		if (rows < fewest && !hash_join_is_better(ordering, clause, outer) &&
-			implied_ranges(ordering, leaf, list_make1(clause)) != NIL)
+			implied_ranges(ordering, leaf, list_make1(clause)).quals != NIL)
 		{
 			fewest = rows;
 			chosen = bms_add_members(outer, leaf->lateral_relids);
@@ -282,143 +253,128 @@ join_ranges(Ordering ordering, RelOptInfo *leaf)
 	table->outer_is_chosen = true;
 	if (table->outer)
 		ranges = implied_ranges(
-			&ordering, leaf,
-			get_baserel_parampathinfo(ordering.keyinfo.root, leaf, table->outer)
-				->ppi_clauses);
+					 &ordering, leaf,
+					 get_baserel_parampathinfo(ordering.keyinfo.root, leaf, table->outer)
+						 ->ppi_clauses)
+					 .quals;
 	bms_free(ordering.keyinfo.own_relids);
 	return ranges;
 }
 
-/*
- * An index clause as the estimator should see it.  Core knows that two bounds
- * make one narrow range only if they mention no other table, and otherwise expects
- * a ninth of the index.  So a bound from a join's outer side is shown as a Param.
- */
-static IndexClause *
-clause_to_estimate(PlannerInfo *root, RangeTable *table, IndexClause *clause)
-{
-	RestrictInfo *qual = linitial(clause->indexquals);
-	IndexClause *shown;
-	OpExpr *op;
-	Node *bound;
-
-	if (list_length(clause->indexquals) != 1 || !IsA(qual->clause, OpExpr))
-		return clause;
-	bound = lsecond(((OpExpr *) qual->clause)->args);
-	if (!bms_is_empty(qual->right_relids))
-	{
-		Param *unknown = makeNode(Param);
-
-		unknown->paramkind = PARAM_EXEC;
-		unknown->paramtype = exprType(bound);
-		unknown->paramtypmod = -1;
-		bound = (Node *) unknown;
-	}
-	else if (IsA(strip_relabel(bound), Param))
-		bound = with_estimated_bounds(bound, table);
-	else
-		return clause;
-
-	op = makeNode(OpExpr);
-	*op = *(OpExpr *) qual->clause;
-	op->args = list_make2(linitial(op->args), bound);
-	shown = makeNode(IndexClause);
-	*shown = *clause;
-	shown->indexquals = list_make1(make_clause_info(root, (Expr *) op, 0));
-	return shown;
-}
-
-/*
- * Wraps btcostestimate(), in memory that is freed afterwards.
- *
- * In a join by partition core undervalues a range: it spreads the page reads over
- * the whole outer table's rows, of which only one partition's come here.  Left
- * so, it would fetch entire partitions through their indexes.
- */
 static void
-estimate_ranges(PlannerInfo *root, IndexPath *path, double loop_count, Cost *startup_cost,
-				Cost *total_cost, Selectivity *selectivity, double *correlation,
-				double *pages)
+add_paths(PlannerInfo *root, RelOptInfo *leaf, const IndexOptInfo *original,
+		  Ranges ranges, List *joined_ranges)
 {
-	RangeTable *table = range_table(root, path->indexinfo->rel);
-	MemoryContext scratch = AllocSetContextCreate(
-		CurrentMemoryContext, "prefixroute estimate", ALLOCSET_DEFAULT_SIZES);
-	MemoryContext caller = MemoryContextSwitchTo(scratch);
-	List *dependencies = root->glob->invalItems;
-	IndexPath shown = *path;
-	bool by_partition = false;
-	ListCell *cell;
-
-	/* Folding an expression can add to this list, which must outlive the context. */
-	root->glob->invalItems = NIL;
-	shown.indexclauses = NIL;
-	foreach(cell, path->indexclauses)
-	{
-		IndexClause *clause = lfirst(cell);
-		RestrictInfo *qual = linitial(clause->indexquals);
-
-		by_partition |= IsA(qual->clause, OpExpr) &&
-						((OpExpr *) qual->clause)->opfuncid != F_TEXTEQ &&
-						may_join_by_partition(root, qual->right_relids);
-		shown.indexclauses =
-			lappend(shown.indexclauses, clause_to_estimate(root, table, clause));
-	}
-	btcostestimate(root, &shown, loop_count, startup_cost, total_cost, selectivity,
-				   correlation, pages);
-	if (by_partition)
-		*total_cost += *selectivity * path->indexinfo->tuples * PARTITIONWISE_ROW_COST;
-
-	root->glob->invalItems = dependencies;
-	MemoryContextSwitchTo(caller);
-	MemoryContextDelete(scratch);
-}
-
-static void
-add_paths(PlannerInfo *root, RelOptInfo *leaf, IndexOptInfo *index, List *ranges,
-		  List *joined_ranges)
-{
-	RelOptInfo saved_leaf = *leaf;
-	IndexOptInfo saved_index = *index;
+	IndexOptInfo *index = index_without(original, ranges.enforced);
+	List *filters = index->indrestrictinfo;
+	RelOptInfo saved = *leaf;
 
 	leaf->indexlist = list_make1(index);
-	leaf->baserestrictinfo = list_concat_copy(leaf->baserestrictinfo, ranges);
+	leaf->baserestrictinfo = list_concat_copy(leaf->baserestrictinfo, ranges.quals);
 	leaf->joininfo = list_concat_copy(leaf->joininfo, joined_ranges);
-	index->indrestrictinfo = list_concat_copy(index->indrestrictinfo, ranges);
+	index->indrestrictinfo = list_concat_copy(filters, ranges.quals);
 	index->amcostestimate = estimate_ranges;
 
-	/* Core has made the paths for joins on the whole key, which no range improves. */
+	/* Core has made the paths for joins on the whole column, which no range improves. */
 	if (index->nkeycolumns == 1)
 		leaf->has_eclass_joins = false;
 
 	/* In a join, a bitmap scan of a single range is seldom worth a second path. */
-	if (ranges == NIL && !restriction_is_or_clause(linitial(joined_ranges)))
+	if (ranges.quals == NIL && !restriction_is_or_clause(linitial(joined_ranges)))
 		index->amhasgetbitmap = false;
 
 	create_index_paths(root, leaf);
 
-	leaf->indexlist = saved_leaf.indexlist;
-	leaf->baserestrictinfo = saved_leaf.baserestrictinfo;
-	leaf->joininfo = saved_leaf.joininfo;
-	leaf->has_eclass_joins = saved_leaf.has_eclass_joins;
-	index->indrestrictinfo = saved_index.indrestrictinfo;
-	index->amhasgetbitmap = saved_index.amhasgetbitmap;
-	index->amcostestimate = saved_index.amcostestimate;
+	leaf->indexlist = saved.indexlist;
+	leaf->baserestrictinfo = saved.baserestrictinfo;
+	leaf->joininfo = saved.joininfo;
+	leaf->has_eclass_joins = saved.has_eclass_joins;
+	index->indrestrictinfo = list_concat(filters, ranges.exact);
+}
+
+/* Does this column of the index keep text in byte order? */
+bool
+sorts_bytewise(const IndexOptInfo *index, int column)
+{
+	return index->relam == BTREE_AM_OID &&
+		   (index->opfamily[column] == TEXT_PATTERN_BTREE_FAM_OID ||
+			(index->opfamily[column] == TEXT_BTREE_FAM_OID &&
+			 collation_sorts_bytewise(index->indexcollations[column])));
 }
 
 static bool
-find_ordering(IndexOptInfo *index, Ordering *ordering)
+find_ordering(IndexOptInfo *index, int column, Ordering *ordering)
 {
-	for (int i = 0; index->relam == BTREE_AM_OID && i < index->nkeycolumns; i++)
+	ordering->family = index->opfamily[column];
+	ordering->collation = index->indexcollations[column];
+	return sorts_bytewise(index, column);
+}
+
+static void
+add_key_paths(Ordering *ordering, RelOptInfo *leaf, IndexOptInfo *index)
+{
+	Ranges ranges;
+	List *joined_ranges;
+
+	ordering->column = (Expr *) ordering->keyinfo.key;
+	ranges = implied_ranges(ordering, leaf, leaf->baserestrictinfo);
+	if (ranges.quals == NIL)
+		ranges = prefix_range(ordering, leaf, inferred_prefix(ordering, leaf));
+	joined_ranges = join_ranges(*ordering, leaf);
+	if (ranges.quals != NIL || joined_ranges != NIL)
+		add_paths(ordering->keyinfo.root, leaf, index, ranges, joined_ranges);
+}
+
+/* Only its order, or having all the columns, can make this better than the key's range.
+ */
+static void
+add_colocated_paths(Ordering *ordering, RelOptInfo *leaf, IndexOptInfo *index)
+{
+	PlannerInfo *root = ordering->keyinfo.root;
+	Expr *prefix;
+	Ranges ranges;
+	ListCell *cell;
+
+	if (index->nkeycolumns == 1 && !has_useful_pathkeys(root, leaf) &&
+		!index_covers(index, NIL))
+		return;
+	ordering->column =
+		(Expr *) tied_leaf_column(ordering, leaf, index->indexkeys[0], false);
+	if (ordering->column == NULL)
+		return;
+
+	/* Conditions on the column itself, or a whole key, are narrower than a prefix. */
+	foreach(cell, leaf->baserestrictinfo)
 	{
-		ordering->family = index->opfamily[i];
-		ordering->collation = index->indexcollations[i];
-		if (index->indexkeys[i] == ordering->keyinfo.key->varattno &&
-			(ordering->family == TEXT_PATTERN_BTREE_FAM_OID ||
-			 (ordering->family == TEXT_BTREE_FAM_OID &&
-			  collation_sorts_bytewise(ordering->collation))))
-			return true;
+		Node *clause = (Node *) lfirst_node(RestrictInfo, cell)->clause;
+
+		if (is_equality_of(clause, (Var *) ordering->column) ||
+			is_equality_of(clause, ordering->keyinfo.key))
+			return;
 	}
-	return false;
+	prefix = fixed_prefix(ordering->keyinfo.rule, leaf_matches(&ordering->keyinfo, leaf));
+	ranges =
+		prefix_range(ordering, leaf, prefix ? prefix : inferred_prefix(ordering, leaf));
+	if (ranges.quals != NIL)
+		add_paths(root, leaf, index, ranges, NIL);
+}
+
+static void
+add_range_paths(Ordering *ordering, RelOptInfo *leaf, IndexOptInfo *index)
+{
+	for (int i = 0; i < index->nkeycolumns; i++)
+	{
+		if (index->indexkeys[i] == ordering->keyinfo.key->varattno &&
+			find_ordering(index, i, ordering))
+		{
+			add_key_paths(ordering, leaf, index);
+			break;
+		}
+	}
+	if (index->nkeycolumns > 0 && index->indexkeys[0] > 0 &&
+		index->indexkeys[0] != ordering->keyinfo.key->varattno &&
+		find_ordering(index, 0, ordering))
+		add_colocated_paths(ordering, leaf, index);
 }
 
 void
@@ -437,21 +393,14 @@ index_ranges_add_paths(PlannerInfo *root, RelOptInfo *leaf)
 		if (IsA(lfirst_node(RestrictInfo, cell)->clause, CurrentOfExpr))
 			return;
 	}
-	prefix_indexes_add_paths(&ordering.keyinfo, leaf);
+	ordering.table = range_table(root, leaf);
 	foreach(cell, leaf->indexlist)
 	{
-		List *ranges;
-		List *joined_ranges;
-
-		if (!find_ordering(lfirst(cell), &ordering))
-			continue;
 		CHECK_FOR_INTERRUPTS();
-		ordering.table = range_table(root, leaf);
-		ranges = implied_ranges(&ordering, leaf, leaf->baserestrictinfo);
-		if (ranges == NIL)
-			ranges = inferred_range(&ordering, leaf);
-		joined_ranges = join_ranges(ordering, leaf);
-		if (ranges != NIL || joined_ranges != NIL)
-			add_paths(root, leaf, lfirst(cell), ranges, joined_ranges);
+		add_range_paths(&ordering, leaf, lfirst(cell));
 	}
+	foreach(cell, leaf->indexlist)
+		prefix_index_add_paths(&ordering, leaf, lfirst(cell));
+	drop_enforced_filters(&ordering.keyinfo, leaf->pathlist);
+	drop_enforced_filters(&ordering.keyinfo, leaf->partial_pathlist);
 }

@@ -34,8 +34,6 @@ typedef struct Bound
 	bool is_strict;
 } Bound;
 
-static Match *match_clause(const KeyInfo *keyinfo, Node *clause);
-
 /*
  * A placeholder is its expression or NULL, so a strict clause over it holds for
  * the expression too.  Views get them under GROUPING SETS and outer joins.
@@ -341,24 +339,6 @@ match_any(const KeyInfo *keyinfo, ScalarArrayOpExpr *any)
 	return make_junction(MATCH_OR, arms);
 }
 
-/* Makes "CASE WHEN condition THEN result ELSE otherwise END". */
-Expr *
-make_case(Expr *condition, Expr *result, Expr *otherwise)
-{
-	CaseExpr *choice = makeNode(CaseExpr);
-	CaseWhen *when = makeNode(CaseWhen);
-
-	when->expr = condition;
-	when->result = result;
-	when->location = -1;
-	choice->casetype = exprType((Node *) otherwise);
-	choice->casecollid = exprCollation((Node *) otherwise);
-	choice->args = list_make1(when);
-	choice->defresult = otherwise;
-	choice->location = -1;
-	return (Expr *) choice;
-}
-
 /* Reads the parts of an OR's arm that use no column, such as "is_admin()". */
 static Match *
 match_guard(const KeyInfo *keyinfo, Node *clause)
@@ -461,7 +441,8 @@ match_not_distinct(const KeyInfo *keyinfo, DistinctExpr *distinct)
 	return match;
 }
 
-static Match *
+/* Returns what one clause implies, or NULL. */
+Match *
 match_clause(const KeyInfo *keyinfo, Node *clause)
 {
 	check_stack_depth();

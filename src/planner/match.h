@@ -62,7 +62,7 @@ extern Var *head_expr_column(Node *node);
 extern bool shares_key_prefix(const KeyInfo *keyinfo, Node *node);
 extern Extraction key_prefix_extraction(const KeyInfo *keyinfo, Node *node);
 extern void follow_equalities(KeyInfo *keyinfo, List *clauses);
-extern Expr *make_case(Expr *condition, Expr *result, Expr *otherwise);
+extern Match *match_clause(const KeyInfo *keyinfo, Node *clause);
 extern List *match_clauses(const KeyInfo *keyinfo, List *clauses);
 extern bool match_is_constant(const Match *match);
 extern Expr *fixed_prefix(const Rule *rule, List *matches);

@@ -2,8 +2,8 @@
  * planner.h
  *		What the planner modules share.
  *
- * Nothing here removes or changes a user's condition.  We only add what those
- * conditions imply, and add nothing when unsure.
+ * We only add what a user's conditions imply, and add nothing when unsure.  A scan
+ * goes without one of them only if its index quals enforce it: see exact.c.
  */
 #ifndef PREFIXROUTE_PLANNER_H
 #define PREFIXROUTE_PLANNER_H
@@ -23,6 +23,12 @@
 
 /* A longer list seldom spares a partition.  Core expects as many rows of a function. */
 #define MAX_EXPECTED_PREFIXES 1000
+
+static inline void *
+copy_of(const void *source, size_t size)
+{
+	return memcpy(palloc(size), source, size);
+}
 
 /* objects.c: the extension's own objects that plans refer to */
 typedef struct PlannerObjects
@@ -60,6 +66,11 @@ extern Var *parent_column(PlannerInfo *root, RelOptInfo *child, Var *column);
 extern bool uses_relation(Node *node, Index relid);
 extern Var *parent_column_using(PlannerInfo *root, RelOptInfo *child);
 extern Node *translate_to_child(PlannerInfo *root, RelOptInfo *child, Node *node);
+
+/* expressions.c */
+extern Expr *make_case(Expr *condition, Expr *result, Expr *otherwise);
+extern Expr *make_null_test(Expr *operand, NullTestType type);
+extern Expr *make_any(const OpExpr *comparison, Expr *array);
 
 /* initplan.c */
 extern PlannerInfo *initplan_owner(PlannerInfo *root);
@@ -110,7 +121,12 @@ extern void partitionwise_resume(PlannerInfo *root);
 extern void estimates_prepare(PlannerInfo *root, const RoutedRel *routed);
 extern void estimates_inherit(PlannerInfo *root, RelOptInfo *child);
 extern bool estimates_lookup(PlannerInfo *root, Oid index, VariableStatData *variable);
-extern void estimates_count_prefix_once(PlannerInfo *root, RelOptInfo *leaf);
+
+/* estimate_rows.c */
+extern void estimates_expect_pattern(PlannerInfo *root, RelOptInfo *child);
+extern bool estimates_for_pattern(PlannerInfo *root, RangeTblEntry *entry,
+								  AttrNumber column, VariableStatData *variable);
+extern void estimates_correct_rows(PlannerInfo *root, RelOptInfo *leaf);
 
 /* hint.c */
 extern void hints_strip(PlannerInfo *root, RelOptInfo *parent);
@@ -134,9 +150,6 @@ extern void model_query_planned(PlannerInfo *root);
 
 /* row_movement.c */
 extern void keep_first_result_rels(QueryDesc *query);
-
-/* prefix_index.c */
-extern void prefix_indexes_add_paths(const KeyInfo *keyinfo, RelOptInfo *leaf);
 
 /* index_range.c */
 extern void index_ranges_add_paths(PlannerInfo *root, RelOptInfo *leaf);

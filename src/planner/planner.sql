@@ -36,3 +36,7 @@ CREATE FUNCTION prefixroute._range_tail(head text) RETURNS text
     LANGUAGE c IMMUTABLE STRICT PARALLEL SAFE
     AS 'MODULE_PATHNAME', 'prefixroute_range_tail';
 
+CREATE FUNCTION prefixroute._fixed_prefix(kind internal, probe oid, value text, upper text)
+    RETURNS text LANGUAGE c STABLE STRICT PARALLEL SAFE
+    AS 'MODULE_PATHNAME', 'prefixroute_fixed_prefix';
+

@@ -18,7 +18,7 @@
 
 /* The literal text before the first wildcard.  Other escapes arrive as "\". */
 static Slice
-like_head(Slice pattern, bool *is_whole_key)
+like_head(Slice pattern, size_t *consumed)
 {
 	char *head = palloc(pattern.len + 1);
 	size_t len = 0;
@@ -36,8 +36,23 @@ like_head(Slice pattern, bool *is_whole_key)
 		}
 		head[len++] = pattern.data[at];
 	}
-	*is_whole_key = at == pattern.len;
+	*consumed = at;
 	return (Slice){head, len};
+}
+
+/* Does the pattern match whatever starts with its head? */
+bool
+like_is_head(Slice pattern, Slice *head)
+{
+	size_t consumed;
+
+	*head = like_head(pattern, &consumed);
+	for (size_t at = consumed; at < pattern.len; at++)
+	{
+		if (pattern.data[at] != '%')
+			return false;
+	}
+	return consumed < pattern.len;
 }
 
 /*
@@ -52,7 +67,13 @@ predicate_head(PredicateKind kind, text *value, Oid collation, bool *is_whole_ke
 
 	*is_whole_key = kind == PRED_KEY;
 	if (kind == PRED_LIKE)
-		return like_head(text_slice(value), is_whole_key);
+	{
+		size_t consumed;
+		Slice literal = like_head(text_slice(value), &consumed);
+
+		*is_whole_key = consumed == text_slice(value).len;
+		return literal;
+	}
 	if (kind != PRED_REGEX)
 		return text_slice(value);
 	head = regexp_fixed_prefix(value, false, collation, is_whole_key);

@@ -40,6 +40,7 @@ typedef struct SlotSet
 	uint64 *slots;
 } SlotSet;
 
+extern bool like_is_head(Slice pattern, Slice *head);
 extern Slice predicate_head(PredicateKind kind, text *value, Oid collation,
 							bool *is_whole_key);
 extern bool predicate_prefix(const Rule *rule, const Predicate *predicate, text *value,

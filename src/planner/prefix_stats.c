@@ -3,7 +3,8 @@
  *		Derives statistics for the prefix from those that ANALYZE keeps for the key.
  *
  * A histogram's bounds are an even sample of a leaf's keys, under any collation.
- * The share of them that has a prefix is that prefix's share of the rows.
+ * The share of them that has a prefix is that prefix's share of the rows.  Only the
+ * first and the last are there in any case, however few rows their prefixes have.
  */
 #include "postgres.h"
 
@@ -34,6 +35,16 @@ typedef struct Tally
 	int bounds; /* how many of the histogram's have it */
 } Tally;
 
+/* What is known of one leaf's prefixes. */
+typedef struct Summary
+{
+	HeapTuple statistics; /* NULL before ANALYZE */
+	Tally *tallies;		  /* in the order of compare_prefixes() */
+	int count;
+	double bucket_share;
+	double unseen_share; /* of any other prefix */
+} Summary;
+
 typedef struct CacheKey
 {
 	Oid leaf;
@@ -44,7 +55,7 @@ typedef struct CacheKey
 typedef struct CacheEntry
 {
 	CacheKey key;
-	HeapTuple statistics;
+	Summary summary;
 } CacheEntry;
 
 static MemoryContext cache_context;
@@ -56,14 +67,30 @@ statistics_changed(Datum arg, int cache_id, uint32 hash)
 	cache = NULL;
 }
 
+/* A catalog's columns never change, and opening it each time would take a lock. */
+static TupleDesc
+statistics_descriptor(void)
+{
+	static TupleDesc descriptor;
+
+	if (descriptor == NULL)
+	{
+		Relation catalog = table_open(StatisticRelationId, AccessShareLock);
+		MemoryContext caller = MemoryContextSwitchTo(TopMemoryContext);
+
+		descriptor = CreateTupleDescCopy(RelationGetDescr(catalog));
+		MemoryContextSwitchTo(caller);
+		table_close(catalog, AccessShareLock);
+	}
+	return descriptor;
+}
+
 /* A row of pg_statistic, with a list of the most common values if "count" is not 0. */
 HeapTuple
 form_statistics(double distinct, double nulls, int count, Datum *values, Datum *shares)
 {
-	Relation catalog = table_open(StatisticRelationId, AccessShareLock);
 	Datum columns[Natts_pg_statistic] = {0};
 	bool isnull[Natts_pg_statistic] = {0};
-	HeapTuple row;
 
 	for (int i = Anum_pg_statistic_stanumbers1 - 1; i < Natts_pg_statistic; i++)
 		isnull[i] = true;
@@ -81,9 +108,7 @@ form_statistics(double distinct, double nulls, int count, Datum *values, Datum *
 		isnull[Anum_pg_statistic_stanumbers1 - 1] = false;
 		isnull[Anum_pg_statistic_stavalues1 - 1] = false;
 	}
-	row = heap_form_tuple(RelationGetDescr(catalog), columns, isnull);
-	table_close(catalog, AccessShareLock);
-	return row;
+	return heap_form_tuple(statistics_descriptor(), columns, isnull);
 }
 
 static int
@@ -146,13 +171,31 @@ prefixes_per_bucket(int seen_once, int seen_twice, double bucket_rows)
 }
 
 static HeapTuple
+as_statistics(const Summary *summary, double distinct, double nulls)
+{
+	Tally *tallies = copy_of(summary->tallies, summary->count * sizeof(Tally));
+	Datum *values = palloc(summary->count * sizeof(Datum));
+	Datum *shares = palloc(summary->count * sizeof(Datum));
+
+	qsort(tallies, summary->count, sizeof(Tally), commonest_first);
+	for (int i = 0; i < summary->count; i++)
+	{
+		values[i] = PointerGetDatum(slice_text(tallies[i].prefix));
+		shares[i] = Float4GetDatum((float4) tallies[i].share);
+	}
+	return form_statistics(distinct, nulls, summary->count, values, shares);
+}
+
+static Summary
 summarize(Tally *tallies, int count, double nulls, double bucket_share, double tuples)
 {
-	Datum *values = palloc(count * sizeof(Datum));
-	Datum *shares = palloc(count * sizeof(Datum));
+	Summary summary = {.tallies = tallies, .count = count, .bucket_share = bucket_share};
+	double rest = 1 - nulls;
+	double least = 1;
 	int seen_once = 0;
 	int seen_twice = 0;
 	double crowd;
+	double unseen;
 
 	for (int i = 0; i < count; i++)
 	{
@@ -164,17 +207,28 @@ summarize(Tally *tallies, int count, double nulls, double bucket_share, double t
 	{
 		if (tallies[i].bounds == 1)
 			tallies[i].share -= bucket_share * (1 - 1 / crowd);
+		rest -= tallies[i].share;
+		least = Min(least, tallies[i].share);
 	}
-	qsort(tallies, count, sizeof(Tally), commonest_first);
-	for (int i = 0; i < count; i++)
-	{
-		values[i] = PointerGetDatum(slice_text(tallies[i].prefix));
-		shares[i] = Float4GetDatum((float4) tallies[i].share);
-	}
-	return form_statistics(count + seen_once * (crowd - 1), nulls, count, values, shares);
+
+	/* This is what core makes of the statistics for a value that is not listed. */
+	unseen = seen_once * (crowd - 1);
+	summary.unseen_share = Min(least, Max(rest, 0) / Max(unseen, 1));
+	summary.statistics = as_statistics(&summary, count + unseen, nulls);
+	return summary;
 }
 
-static HeapTuple
+/* The first or the last bound has half a bucket, if its prefix reaches the next bound. */
+static void
+weigh_end(Tally *end, const Tally *next)
+{
+	bool is_small = compare_prefixes(end, next) != 0;
+
+	end->share *= is_small ? UNSEEN_SHARE : 0.5;
+	end->bounds = !is_small;
+}
+
+static Summary
 derive(const Rule *rule, HeapTuple of_key, double tuples)
 {
 	double nulls = ((Form_pg_statistic) GETSTRUCT(of_key))->stanullfrac;
@@ -196,36 +250,49 @@ derive(const Rule *rule, HeapTuple of_key, double tuples)
 		tallies[count++] = tally_of(rule, common.values[i], common.numbers[i], 0);
 		rest -= common.numbers[i];
 	}
-	bucket_share = Max(rest, 0) / (histogram.nvalues + UNSEEN_SHARE);
+	bucket_share = Max(rest, 0) / (Max(histogram.nvalues, 2) - 1 + UNSEEN_SHARE);
 	for (int i = 0; i < histogram.nvalues; i++)
 		tallies[count++] = tally_of(rule, histogram.values[i], bucket_share, 1);
 	if (count == 0)
-		return NULL;
+		return (Summary){0};
+	if (histogram.nvalues >= 2)
+	{
+		weigh_end(&tallies[count - histogram.nvalues],
+				  &tallies[count - histogram.nvalues + 1]);
+		weigh_end(&tallies[count - 1], &tallies[count - 2]);
+	}
 	return summarize(tallies, merge_tallies(tallies, count), nulls, bucket_share, tuples);
 }
 
-/* The result is in the caller's memory, and nothing else is left there. */
-static HeapTuple
-read_statistics(const CacheKey *key, double tuples)
+static Summary
+copy_summary(Summary summary)
+{
+	summary.statistics = heap_copytuple(summary.statistics);
+	summary.tallies = summary.count > 0
+						  ? copy_of(summary.tallies, summary.count * sizeof(Tally))
+						  : NULL;
+	for (int i = 0; i < summary.count; i++)
+	{
+		Slice *prefix = &summary.tallies[i].prefix;
+
+		prefix->data = copy_of(prefix->data, prefix->len);
+	}
+	return summary;
+}
+
+static Summary
+read_summary(const CacheKey *key, double tuples)
 {
 	HeapTuple of_key =
 		SearchSysCache3(STATRELATTINH, ObjectIdGetDatum(key->leaf),
 						Int16GetDatum((int16) key->attnum), BoolGetDatum(false));
-	MemoryContext scratch;
-	MemoryContext caller;
-	HeapTuple derived;
+	Summary summary;
 
 	if (of_key == NULL)
-		return NULL;
-	scratch = AllocSetContextCreate(CurrentMemoryContext, "prefixroute histogram",
-									ALLOCSET_DEFAULT_SIZES);
-	caller = MemoryContextSwitchTo(scratch);
-	derived = derive(key->rule, of_key, tuples);
-	MemoryContextSwitchTo(caller);
-	derived = heap_copytuple(derived);
-	MemoryContextDelete(scratch);
+		return (Summary){0};
+	summary = derive(key->rule, of_key, tuples);
 	ReleaseSysCache(of_key);
-	return derived;
+	return summary;
 }
 
 static void
@@ -245,31 +312,72 @@ reset_cache(void)
 						HASH_ELEM | HASH_BLOBS | HASH_CONTEXT);
 }
 
-/* Returns a palloc'd row of pg_statistic for a leaf's prefixes, or NULL before ANALYZE.
- */
-HeapTuple
-leaf_statistics(const KeyInfo *keyinfo, RelOptInfo *leaf)
+/* The result is valid until the next look-up in a catalog. */
+static Summary
+leaf_summary(const KeyInfo *keyinfo, RelOptInfo *leaf)
 {
 	CacheKey key = {planner_rt_fetch(leaf->relid, keyinfo->root)->relid,
 					keyinfo->key->varattno, keyinfo->rule};
+	MemoryContext scratch;
+	MemoryContext caller;
 	CacheEntry *entry;
-	HeapTuple statistics;
+	Summary summary;
 
 	if (cache == NULL)
 		reset_cache();
 	entry = hash_search(cache, &key, HASH_FIND, NULL);
 	if (entry)
-		return heap_copytuple(entry->statistics);
-	statistics = read_statistics(&key, leaf->tuples);
+		return entry->summary;
+
+	scratch = AllocSetContextCreate(CurrentMemoryContext, "prefixroute histogram",
+									ALLOCSET_DEFAULT_SIZES);
+	caller = MemoryContextSwitchTo(scratch);
+	summary = read_summary(&key, leaf->tuples);
 
 	/* Reading the catalog can have invalidated the cache. */
+	MemoryContextSwitchTo(cache ? cache_context : caller);
+	summary = copy_summary(summary);
 	if (cache)
-	{
-		MemoryContext caller = MemoryContextSwitchTo(cache_context);
-		CacheEntry filled = {key, heap_copytuple(statistics)};
+		*(CacheEntry *) hash_search(cache, &key, HASH_ENTER, NULL) =
+			(CacheEntry){key, summary};
+	MemoryContextSwitchTo(caller);
+	MemoryContextDelete(scratch);
+	return summary;
+}
 
-		MemoryContextSwitchTo(caller);
-		*(CacheEntry *) hash_search(cache, &key, HASH_ENTER, NULL) = filled;
-	}
-	return statistics;
+/* Returns a palloc'd row of pg_statistic for a leaf's prefixes; NULL before ANALYZE. */
+HeapTuple
+leaf_statistics(const KeyInfo *keyinfo, RelOptInfo *leaf)
+{
+	return heap_copytuple(leaf_summary(keyinfo, leaf).statistics);
+}
+
+static const Tally *
+find_tally(const Summary *summary, Slice prefix)
+{
+	return bsearch(&(Tally){.prefix = prefix}, summary->tallies, summary->count,
+				   sizeof(Tally), compare_prefixes);
+}
+
+/* The share of a leaf's rows that seem to have the prefix, or -1 before ANALYZE. */
+double
+histogram_share(const KeyInfo *keyinfo, RelOptInfo *leaf, Slice prefix)
+{
+	Summary summary = leaf_summary(keyinfo, leaf);
+	const Tally *tally;
+
+	if (summary.count == 0)
+		return -1;
+	tally = find_tally(&summary, prefix);
+	return tally ? tally->share : summary.unseen_share;
+}
+
+/* A bucket's share, if the prefix may have any part of one; otherwise 0. */
+double
+unresolved_share(const KeyInfo *keyinfo, RelOptInfo *leaf, Slice prefix)
+{
+	Summary summary = leaf_summary(keyinfo, leaf);
+	const Tally *tally = summary.count > 0 ? find_tally(&summary, prefix) : NULL;
+
+	return tally && tally->share > summary.bucket_share ? 0 : summary.bucket_share;
 }

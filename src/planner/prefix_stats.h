@@ -9,9 +9,20 @@
 
 #pragma GCC visibility push(hidden)
 
+/* prefix_stats.c */
 extern HeapTuple form_statistics(double distinct, double nulls, int count, Datum *values,
 								 Datum *shares);
 extern HeapTuple leaf_statistics(const KeyInfo *keyinfo, RelOptInfo *leaf);
+extern double histogram_share(const KeyInfo *keyinfo, RelOptInfo *leaf, Slice prefix);
+extern double unresolved_share(const KeyInfo *keyinfo, RelOptInfo *leaf, Slice prefix);
+
+/* prefix_count.c */
+extern void count_if_small(const KeyInfo *keyinfo, RelOptInfo *leaf, Slice prefix);
+extern double prefix_share(const KeyInfo *keyinfo, RelOptInfo *leaf, Slice prefix);
+
+/* estimate_rows.c */
+extern HeapTuple statistics_for_constant(const KeyInfo *keyinfo, RelOptInfo *leaf,
+										 bool of_key);
 
 #pragma GCC visibility pop
 

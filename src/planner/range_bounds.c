@@ -9,15 +9,14 @@
 
 #include "predicate.h"
 #include "range_bounds.h"
+#include "rule/rule.h"
 
 PG_FUNCTION_INFO_V1(prefixroute_range_start);
 PG_FUNCTION_INFO_V1(prefixroute_range_end);
 PG_FUNCTION_INFO_V1(prefixroute_range_tail);
+PG_FUNCTION_INFO_V1(prefixroute_fixed_prefix);
 
 #define LAST_BYTE '\xFF'
-
-/* Each index scan keeps its bounds.  A head cut to this only gives a wider range. */
-#define MAX_BOUND_BYTES 1024
 
 /*
  * A byte string just after all those that start with "head".  It is empty
@@ -84,4 +83,22 @@ prefixroute_range_tail(PG_FUNCTION_ARGS)
 	if (range_end(text_slice(head)).len > 0)
 		PG_RETURN_NULL();
 	PG_RETURN_TEXT_P(head);
+}
+
+/*
+ * _fixed_prefix(kind internal, probe oid, value text, upper text) returns the one
+ * prefix that a predicate of this kind allows, or NULL if it allows several.
+ */
+Datum
+prefixroute_fixed_prefix(PG_FUNCTION_ARGS)
+{
+	Predicate predicate = {.kind = (PredicateKind) PG_GETARG_INT32(0),
+						   .collation = PG_GET_COLLATION()};
+	Slice prefix;
+	Slice key;
+
+	if (!predicate_prefix(&rule_function(PG_GETARG_OID(1), false)->rule, &predicate,
+						  PG_GETARG_TEXT_PP(2), PG_GETARG_TEXT_PP(3), &prefix, &key))
+		PG_RETURN_NULL();
+	PG_RETURN_TEXT_P(slice_text(prefix));
 }

@@ -9,6 +9,9 @@
 
 #pragma GCC visibility push(hidden)
 
+/* Each index scan keeps its bounds.  A head cut to this only gives a wider range. */
+#define MAX_BOUND_BYTES 1024
+
 extern Slice range_end(Slice head);
 
 #pragma GCC visibility pop

@@ -7,14 +7,13 @@
  */
 #include "postgres.h"
 
-#include "access/stratnum.h"
+#include "access/table.h"
 #include "catalog/pg_type.h"
 #include "mb/pg_wchar.h"
 #include "nodes/makefuncs.h"
 #include "nodes/nodeFuncs.h"
 #include "optimizer/cost.h"
 #include "optimizer/optimizer.h"
-#include "partitioning/partbounds.h"
 #include "utils/array.h"
 #include "utils/builtins.h"
 #include "utils/fmgroids.h"
@@ -24,9 +23,6 @@
 #include "range_bounds.h"
 #include "range_quals.h"
 
-/* Each value of a list is one arm of a bitmap scan. */
-#define MAX_LIST_VALUES 100
-
 /*
  * A constant is planned in its own partition, but any other value in every one.
  * A list of more than a few of those gets ranges only up to a total for the table.
@@ -34,63 +30,7 @@
 #define FEW_RUNTIME_VALUES 2
 #define MAX_RUNTIME_VALUES 128
 
-/* A bound that an InitPlan computes for all the leaves. */
-typedef struct SharedBound
-{
-	Expr *expr;
-	Node *param;
-	Node *estimate; /* the Const that it would be now, or else the Param */
-} SharedBound;
-
-/* Each index scan would compute its own bounds, and keep them until the query ends. */
-static Expr *
-share_bound(const Ordering *ordering, Expr *expr)
-{
-	PlannerInfo *root = ordering->keyinfo.root;
-	Node *bare = strip_relabel((Node *) expr);
-	SharedBound *bound;
-	ListCell *cell;
-
-	if (ordering->table->leaves == 1 || IsA(bare, Const) || IsA(bare, Param) ||
-		contain_var_clause(bare))
-		return expr;
-	foreach(cell, ordering->table->shared_bounds)
-	{
-		bound = lfirst(cell);
-		if (equal(bound->expr, expr))
-			return (Expr *) bound->param;
-	}
-	bound = palloc(sizeof(SharedBound));
-	bound->expr = expr;
-	bound->param = (Node *) make_initplan(root, EXPR_SUBLINK, expr);
-	bound->estimate = estimate_expression_value(
-		root, with_estimated_bounds((Node *) expr, ordering->table));
-	if (!IsA(bound->estimate, Const))
-		bound->estimate = bound->param;
-	ordering->table->shared_bounds = lappend(ordering->table->shared_bounds, bound);
-	return (Expr *) bound->param;
-}
-
-/* Shows an estimator what it could have learnt from the bounds before they were shared.
- */
-Node *
-with_estimated_bounds(Node *node, void *table)
-{
-	ListCell *cell;
-
-	if (node == NULL || !IsA(node, Param))
-		return expression_tree_mutator(node, with_estimated_bounds, table);
-	foreach(cell, ((RangeTable *) table)->shared_bounds)
-	{
-		SharedBound *bound = lfirst(cell);
-
-		if (equal(bound->param, node))
-			return bound->estimate;
-	}
-	return node;
-}
-
-static Const *
+Const *
 text_const(const Ordering *ordering, Slice value)
 {
 	return makeConst(TEXTOID, -1, ordering->collation, -1,
@@ -105,21 +45,27 @@ call(const Ordering *ordering, Oid function, Oid type, List *args)
 								 ordering->collation, COERCE_EXPLICIT_CALL);
 }
 
+/* Makes an index qual that compares the column with a value. */
+Expr *
+index_comparison(const Ordering *ordering, StrategyNumber strategy, Expr *value)
+{
+	Expr *column = ordering->column;
+	Expr *clause;
+
+	if (exprType((Node *) column) != TEXTOID)
+		column = (Expr *) makeRelabelType(
+			column, TEXTOID, -1, exprCollation((Node *) column), COERCE_IMPLICIT_CAST);
+	clause = make_opclause(
+		get_opfamily_member(ordering->family, TEXTOID, TEXTOID, (int16) strategy),
+		BOOLOID, false, column, value, InvalidOid, ordering->collation);
+	set_opfuncid((OpExpr *) clause);
+	return clause;
+}
+
 static Expr *
 compare(const Ordering *ordering, StrategyNumber strategy, Expr *value)
 {
-	Expr *key = (Expr *) ordering->keyinfo.key;
-	Expr *clause;
-
-	if (exprType((Node *) key) != TEXTOID)
-		key = (Expr *) makeRelabelType(key, TEXTOID, -1, exprCollation((Node *) key),
-									   COERCE_IMPLICIT_CAST);
-	clause = make_opclause(
-		get_opfamily_member(ordering->family, TEXTOID, TEXTOID, (int16) strategy),
-		BOOLOID, false, key, share_bound(ordering, value), InvalidOid,
-		ordering->collation);
-	set_opfuncid((OpExpr *) clause);
-	return clause;
+	return index_comparison(ordering, strategy, share_bound(ordering, value));
 }
 
 /* Returns the arms of an OR that covers the keys that start with "head". */
@@ -158,33 +104,114 @@ head_arms(const Ordering *ordering, Expr *head, bool has_end)
 					  call(ordering, objects->range_tail, TEXTOID, list_make1(head))));
 }
 
+/* What the keys with this prefix start with. */
+static Expr *
+head_of_prefix(const Ordering *ordering, Expr *prefix)
+{
+	const Rule *rule = ordering->keyinfo.rule;
+	Const *delimiter =
+		text_const(ordering, (Slice){rule->delimiter, rule->delimiter_len});
+
+	if (rule->take == TAKE_CHARS)
+		return prefix;
+	if (!IsA(prefix, Const))
+		return call(ordering, F_TEXTCAT, TEXTOID, list_make2(prefix, delimiter));
+	delimiter->constvalue = DirectFunctionCall2(textcat, ((Const *) prefix)->constvalue,
+												delimiter->constvalue);
+	return (Expr *) delimiter;
+}
+
+/*
+ * A join keeps its filter anyway.  So does a value with an executor parameter, if its
+ * bounds are shared: an Append prunes anew only for parameters that its scans use.
+ */
+static bool
+can_have_exact_end(const Ordering *ordering, Expr *prefix)
+{
+	const Rule *rule = ordering->keyinfo.rule;
+
+	if (ordering->keyinfo.own_relids ||
+		(ordering->table->leaves > 1 && has_exec_param((Node *) prefix, NULL)))
+		return false;
+	return !IsA(prefix, Const) && rule->take == TAKE_SEGMENTS &&
+		   !key_can_be_bare_prefix(rule) && rule->delimiter_len == 1 &&
+		   rule->delimiter[0] > '\x01' && rule->delimiter[0] < '\x7F';
+}
+
+/*
+ * The end for a prefix that is not known yet: replace(prefix, ':', '9') || ';'.  A
+ * value such as 't1:o' is no prefix, though keys start with it.  Its range ends at
+ * 't19o;', before it starts.
+ */
+static Expr *
+exact_end(const Ordering *ordering, Expr *prefix)
+{
+	char delimiter = ordering->keyinfo.rule->delimiter[0];
+	char before = (char) (delimiter - 1);
+	char after = (char) (delimiter + 1);
+	Expr *lowered = call(ordering, F_REPLACE, TEXTOID,
+						 list_make3(prefix, text_const(ordering, (Slice){&delimiter, 1}),
+									text_const(ordering, (Slice){&before, 1})));
+
+	return call(ordering, F_TEXTCAT, TEXTOID,
+				list_make2(lowered, text_const(ordering, (Slice){&after, 1})));
+}
+
 static List *
 prefix_arms(const Ordering *ordering, Expr *prefix)
 {
 	const Rule *rule = ordering->keyinfo.rule;
-	Slice delimiter = {rule->delimiter, rule->delimiter_len};
 	Expr *head;
 	List *arms;
 
 	if (!formula_prefix_leads(rule))
 		return NIL;
-	if (rule->take == TAKE_CHARS)
-		return head_arms(ordering, prefix, false);
-
-	if (IsA(prefix, Const))
-		head =
-			(Expr *) text_const(ordering, text_slice(DatumGetTextPP(DirectFunctionCall2(
-											  textcat, ((Const *) prefix)->constvalue,
-											  PointerGetDatum(slice_text(delimiter))))));
-	else
-		head = call(ordering, F_TEXTCAT, TEXTOID,
-					list_make2(prefix, text_const(ordering, delimiter)));
-	arms = head_arms(ordering, head, range_end(delimiter).len > 0);
+	head = head_of_prefix(ordering, prefix);
+	if (can_have_exact_end(ordering, prefix))
+		return list_make1(make_andclause(list_make2(
+			compare(ordering, BTGreaterEqualStrategyNumber, head),
+			compare(ordering, BTLessStrategyNumber, exact_end(ordering, prefix)))));
+	arms = head_arms(ordering, head,
+					 range_end((Slice){rule->delimiter, rule->delimiter_len}).len > 0);
 
 	/* 't1' itself sorts before 't10:...', so it cannot join the range of 't1:'. */
-	if (rule->whole_key || rule->segments != 1)
+	if (key_can_be_bare_prefix(rule))
 		arms = lappend(arms, compare(ordering, BTEqualStrategyNumber, prefix));
 	return arms;
+}
+
+/* Do the quals that range_quals() makes of a predicate hold for no other keys? */
+bool
+range_is_exact(const Ordering *ordering, const Match *match)
+{
+	const Rule *rule = ordering->keyinfo.rule;
+	Const *value = (Const *) match->value;
+	Slice prefix;
+	Slice head;
+
+	if (match->predicate.kind != PRED_PREFIX)
+		return match_is_head(match, &head) && head.len <= MAX_BOUND_BYTES;
+	if (!IsA(value, Const))
+		return can_have_exact_end(ordering, match->value);
+	if (value->constisnull || !formula_prefix_leads(rule) || key_can_be_bare_prefix(rule))
+		return false;
+	value = (Const *) head_of_prefix(ordering, match->value);
+	head = text_slice(DatumGetTextPP(value->constvalue));
+	return head_is_prefix(rule, head, &prefix) && head.len <= MAX_BOUND_BYTES;
+}
+
+/*
+ * A bare $1 may well be '%word%'.  An index qual would make its generic plan look
+ * cheaper than the custom ones, and then read the whole index.  A plan for a model
+ * is not used for such a value.
+ */
+bool
+is_best_left_to_custom_plans(const Ordering *ordering, Expr *pattern)
+{
+	Param *param = (Param *) strip_relabel((Node *) pattern);
+
+	return IsA(param, Param) && param->paramkind == PARAM_EXTERN &&
+		   plan_cache_mode != PLAN_CACHE_MODE_FORCE_GENERIC_PLAN && !is_model(ordering);
 }
 
 static List *
@@ -204,19 +231,25 @@ pattern_arms(const Ordering *ordering, const Predicate *predicate, Expr *pattern
 				   : NIL;
 	}
 
-	/*
-	 * A bare $1 may well be '%word%'.  A range would make its generic plan look
-	 * cheaper than the custom ones, and then read the whole index.
-	 */
-	if (IsA(strip_relabel((Node *) pattern), Param) &&
-		((Param *) strip_relabel((Node *) pattern))->paramkind == PARAM_EXTERN &&
-		plan_cache_mode != PLAN_CACHE_MODE_FORCE_GENERIC_PLAN)
+	if (is_best_left_to_custom_plans(ordering, pattern))
 		return NIL;
 	start = (FuncExpr *) call(
 		ordering, planner_objects()->range_start, TEXTOID,
 		list_make2(pattern, makeBoolConst(predicate->kind == PRED_REGEX, false)));
 	start->inputcollid = predicate->collation;
 	return head_arms(ordering, (Expr *) start, false);
+}
+
+static bool
+key_can_be_null(const KeyInfo *keyinfo)
+{
+	Relation leaf =
+		table_open(planner_rt_fetch(keyinfo->key->varno, keyinfo->root)->relid, NoLock);
+	bool can_be_null =
+		!column_is_not_null(RelationGetDescr(leaf), keyinfo->key->varattno);
+
+	table_close(leaf, NoLock);
+	return can_be_null;
 }
 
 /*
@@ -229,16 +262,15 @@ guard_arms(const Ordering *ordering, Expr *guard)
 	Expr *start = share_bound(
 		ordering, make_case(guard, (Expr *) text_const(ordering, (Slice){"", 0}),
 							(Expr *) makeNullConst(TEXTOID, -1, ordering->collation)));
-	Node *estimate = estimate_expression_value(
-		ordering->keyinfo.root, with_estimated_bounds((Node *) start, ordering->table));
-	NullTest *is_null = makeNode(NullTest);
+	Node *estimate = present_value(ordering, start);
+	List *arms;
 
 	if (!IsA(estimate, Const) || !((Const *) estimate)->constisnull)
 		return NIL;
-	is_null->arg = (Expr *) ordering->keyinfo.key;
-	is_null->nulltesttype = IS_NULL;
-	is_null->location = -1;
-	return list_make2(compare(ordering, BTGreaterEqualStrategyNumber, start), is_null);
+	arms = list_make1(compare(ordering, BTGreaterEqualStrategyNumber, start));
+	return key_can_be_null(&ordering->keyinfo)
+			   ? lappend(arms, make_null_test(ordering->column, IS_NULL))
+			   : arms;
 }
 
 static List *
@@ -272,52 +304,16 @@ value_arms(const Ordering *ordering, const Match *match)
 	return NIL;
 }
 
-/* Is it a predicate on a constant, whose keys are all in other partitions? */
-static bool
-is_elsewhere(const Ordering *ordering, const Match *match)
-{
-	RelOptInfo *routed = parent_rel(ordering->keyinfo.root, ordering->partition);
-	SlotSet set;
-	bool elsewhere;
-
-	if (!enable_partition_pruning || match->kind != MATCH_PREDICATE ||
-		!match_is_constant(match))
-		return false;
-	set = constant_slots(ordering->keyinfo.rule, match);
-	elsewhere = !set.open;
-	for (int i = 0; elsewhere && i < set.count; i++)
-	{
-		int part = routed->boundinfo->indexes[set.slots[i] % routed->boundinfo->nindexes];
-
-		elsewhere = part < 0 || routed->part_rels[part] != ordering->partition;
-	}
-	if (set.slots)
-		pfree(set.slots);
-	return elsewhere;
-}
-
 static List *
 array_arms(const Ordering *ordering, const Match *match)
 {
-	Const *array = (Const *) match->value;
-	Const element = *text_const(ordering, (Slice){"", 0});
-	Match one = *match;
-	ArrayIterator elements;
 	List *arms = NIL;
+	ListCell *cell;
 
-	if (!IsA(array, Const) || array->constisnull)
-		return NIL;
-	one.predicate.is_array = false;
-	elements = array_create_iterator(DatumGetArrayTypeP(array->constvalue), 0, NULL);
-	while (array_iterate(elements, &element.constvalue, &element.constisnull))
+	foreach(cell, elements_here(ordering, match))
 	{
-		List *more;
+		List *more = value_arms(ordering, lfirst(cell));
 
-		one.value = (Expr *) &element;
-		if (element.constisnull || is_elsewhere(ordering, &one))
-			continue;
-		one.value = copyObject(one.value);
-		more = value_arms(ordering, &one);
 		if (more == NIL)
 			return NIL;
 		arms = list_concat(arms, more);
@@ -351,7 +347,7 @@ match_arms(const Ordering *ordering, const Match *match)
 }
 
 /* How many of a match's values can need a range: all, or those that are not constant. */
-static int
+int
 count_values(const Match *match, bool with_constants)
 {
 	Const *value = (Const *) match->value;

@@ -71,12 +71,6 @@ same_scheme(PartitionScheme a, PartitionScheme b)
 	return true;
 }
 
-static void *
-copy_of(const void *source, size_t size)
-{
-	return memcpy(palloc(size), source, size);
-}
-
 /* Swaps in the copy; returns false if no key column belongs to a rule. */
 bool
 scheme_use_probe(PlannerInfo *root, RelOptInfo *rel)

@@ -50,16 +50,7 @@ hashed_subplan(Node *clause)
 static Node *
 compare_with_array(const SubPlan *subplan, Expr *array)
 {
-	OpExpr *test = (OpExpr *) subplan->testexpr;
-	ScalarArrayOpExpr *any = makeNode(ScalarArrayOpExpr);
-
-	any->opno = test->opno;
-	any->opfuncid = get_opcode(test->opno);
-	any->useOr = true;
-	any->inputcollid = test->inputcollid;
-	any->args = list_make2(linitial(test->args), array);
-	any->location = -1;
-	return (Node *) any;
+	return (Node *) make_any((OpExpr *) subplan->testexpr, array);
 }
 
 /* The array that we have put under the SubPlan, or NULL. */

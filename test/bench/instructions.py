@@ -2,7 +2,7 @@
 import re
 import shutil
 
-from layouts import FIRST_TENANT, HASHED, OURS
+from layouts import BY_COLUMN, FIRST_TENANT, HASHED, OURS
 from support import SCRIPTS, Server, run
 
 CALLS, STATEMENTS, COPIED = 5000, 200, 50_000
@@ -33,6 +33,7 @@ def measure(report):
         layout.create(db, partitions=16, indexed=False)
         layout.create(db, "_bare", indexed=False)
         layout.fill(db, "_full")
+    BY_COLUMN.fill(db, "_full")
     db(f"COPY ({OURS.rows(COPIED)}) TO '{server.dir}/rows'")
     partitioned = HASHED.create(db, "_other", partitions=16)
     db("""CREATE TABLE other (id int PRIMARY KEY, note text);
@@ -63,6 +64,20 @@ def measure(report):
              for work, statement, times, rows in (("point read", read, STATEMENTS, 1),
                                                   ("COPY, no index", copy, 1, COPIED))}
     report.table("Instructions for one row", level)
+
+    # Several tenants, as their rows lie on more or fewer pages.
+    tenants = [f"tenant{FIRST_TENANT + 500 * i + 250}" for i in range(20)]
+    conditions = {"LIKE": (OURS, "key LIKE '{}:%'"),
+                  "prefix(key) =": (OURS, "prefixroute.prefix(key) = '{}'"),
+                  BY_COLUMN.name: (BY_COLUMN, "tenant = '{}'")}
+    sums = {name: each(server, "", "\n".join(
+        f"SELECT sum(total) FROM {layout.table}_full WHERE {condition.format(tenant)}"
+        for tenant in tenants), 5) / len(tenants)
+        for name, (layout, condition) in conditions.items()}
+    report.table("Instructions to plan and run a sum of one tenant's 100 rows", {"sum": sums})
+    for name in "LIKE", "prefix(key) =":
+        report.target(f"sum by {name}, instructions / tenant column",
+                      [sums[name]], [sums[BY_COLUMN.name]], at_most=1)
 
     statements = {"point read": "SELECT * FROM other WHERE id = 7", "prepared": "EXECUTE q(7)",
                   "join": "SELECT * FROM other a JOIN other b USING (id) WHERE id < 3",

@@ -6,6 +6,7 @@ CONDITIONS = {"prefix": SAME_PREFIX, "key": "{0}.key = {1}.key", "foreign key": 
               "LIKE": "{0}.key LIKE {1}.note || ':%'"}
 PARTNERS = {"star": lambda i: [0], "chain": lambda i: [i - 1], "clique": range}
 TENANT = "current_setting('application_name')"
+LISTED = "prefixroute.prefix(key) IN (SELECT unnest(string_to_array($1, ',')))"
 
 
 def any_of(template, count, separator=" OR "):
@@ -24,6 +25,8 @@ FILTERS = {
     "LIKE setting": f"key LIKE {TENANT} || ':%'",
     "LIKE subquery": "key LIKE (SELECT $1) || ':%'",
     "20 LIKEs": any_of("key LIKE $1 || '#:%'", 20),
+    "prefix IN (subquery)": f"{LISTED} OR $1 = ''",
+    "prefix OR a guard": f"{TENANT} = 'admin' OR prefixroute.prefix(key) = $1",
     "range": "key >= $1 || ':' AND key < $1 || ';'",
 }
 

@@ -23,6 +23,7 @@ WHY_PUBLIC_MAY_CALL = {
     "_feed_parts": "reads only catalogs",
     "_feed_trims": "only raises an error",
     "_feed_truncate": "copies rows only if the caller or the feed's owner may read them all",
+    "_fixed_prefix": "needs a value of type internal, which SQL cannot give",
     "_handler": "computes from its arguments and a rule's body",
     "_hint_for": "returns true",
     "_hint_for_support": "needs a value of type internal, which SQL cannot give",

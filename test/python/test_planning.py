@@ -1,5 +1,6 @@
 """Planning takes bounded memory, and needs nothing of the install script that 1.0 lacks."""
-from planning_cases import CONDITIONS, FILTERS, PARTNERS, create_table, join, planning_cost, scan
+from planning_cases import (CONDITIONS, FILTERS, LISTED, PARTNERS, create_table, join,
+                            planning_cost, scan)
 from support import TestCase
 
 
@@ -16,6 +17,19 @@ class Planning(TestCase):
             for condition in FILTERS:
                 self.assert_memory(db, scan(table, condition), 2)
 
+    def test_memory_with_more_indexes(self):
+        db = self.database("planning")
+        create_table(db, "t", 64)
+        db("""ALTER TABLE t ALTER fk SET NOT NULL; CREATE INDEX ON t (fk);
+              CREATE INDEX ON t (prefixroute.prefix(key), n); ANALYZE t""")
+        db("SET prefixroute.enable_binding = off")
+        for condition in FILTERS:
+            self.assert_memory(db, scan("t", condition), 2)
+
+            # In order, a pattern takes two scans of each partition.
+            self.assert_memory(
+                db, f"SELECT note FROM t WHERE {FILTERS[condition]} ORDER BY n LIMIT 1", 3)
+
     def test_memory_of_joins(self):
         db = self.database("planning")
         create_table(db, "t", 32)
@@ -29,6 +43,7 @@ class Planning(TestCase):
         db("SET enable_partitionwise_join = off; SET enable_hashjoin = off")
         for condition in CONDITIONS:
             self.assert_memory(db, join("t", 6, condition, "star"), 4)
+        self.assert_memory(db, f"SELECT count(note) FROM t WHERE {LISTED}", 4)
 
     def test_large_value_is_not_kept_for_each_partition(self):
         db = self.database("planning")
