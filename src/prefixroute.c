@@ -14,6 +14,7 @@
 #include "optimizer/paths.h"
 #include "optimizer/plancat.h"
 #include "optimizer/planner.h"
+#include "tcop/utility.h"
 #include "utils/guc.h"
 #include "utils/plancache.h"
 #include "utils/snapmgr.h"
@@ -38,6 +39,7 @@ static set_rel_pathlist_hook_type next_pathlist_hook;
 static create_upper_paths_hook_type next_upper_paths_hook;
 static ExecutorStart_hook_type next_executor_start_hook;
 static ExecutorRun_hook_type next_executor_run_hook;
+static ProcessUtility_hook_type next_utility_hook;
 
 static PlannedStmt *
 on_planner(Query *query, const char *text, int cursor_options, ParamListInfo params)
@@ -150,6 +152,8 @@ on_upper_paths(PlannerInfo *root, UpperRelationKind stage, RelOptInfo *input,
 		model_query_planned(root);
 		if (enable_planner && enable_partition_pruning)
 			hints_for_rescans(root);
+		if (enable_planner)
+			whole_replace_paths(root, output);
 	}
 	if (root->glob->subplans != NIL && stage == UPPERREL_FINAL &&
 		root->parent_root == NULL)
@@ -170,6 +174,7 @@ start_executor(QueryDesc *query, int flags)
 		standard_ExecutorStart(query, flags);
 	if (pushed)
 		PopActiveSnapshot();
+	reads_watch(query);
 }
 
 static void
@@ -189,12 +194,26 @@ on_executor_run(QueryDesc *query, ScanDirection direction,
 {
 	bool pushed = push_replaced_snapshot(query);
 
+	writes_watch(query);
 	if (next_executor_run_hook)
 		next_executor_run_hook(query, direction, count BEFORE_18(once));
 	else
 		standard_ExecutorRun(query, direction, count BEFORE_18(once));
 	if (pushed)
 		PopActiveSnapshot();
+}
+
+static void
+on_utility(PlannedStmt *statement, const char *text, bool is_read_only,
+		   ProcessUtilityContext context, ParamListInfo params,
+		   QueryEnvironment *environment, DestReceiver *destination,
+		   QueryCompletion *completion)
+{
+	if (IsA(statement->utilityStmt, CopyStmt))
+		writes_before_copy((CopyStmt *) statement->utilityStmt);
+	(next_utility_hook ? next_utility_hook : standard_ProcessUtility)(
+		statement, text, is_read_only, context, params, environment, destination,
+		completion);
 }
 
 /* The setting also applies to statements that are already prepared. */
@@ -230,6 +249,7 @@ _PG_init(void)
 	colocated_init();
 	leaf_cache_init();
 	binding_init();
+	reads_init();
 
 	next_planner_hook = planner_hook;
 	planner_hook = on_planner;
@@ -247,4 +267,6 @@ _PG_init(void)
 	ExecutorStart_hook = on_executor_start;
 	next_executor_run_hook = ExecutorRun_hook;
 	ExecutorRun_hook = on_executor_run;
+	next_utility_hook = ProcessUtility_hook;
+	ProcessUtility_hook = on_utility;
 }

@@ -23,6 +23,11 @@
 
 #define parse_qualified_name(string) stringToQualifiedNameList(string, NULL)
 #define validates_constraint(type) ((type) == AT_ValidateConstraint)
+#define entry_is_read_as(entry, user) true
+#define scan_user(scan, entry) ((scan)->checkAsUser)
+#define write_user(target, estate) ExecGetResultRelCheckAsUser(target, estate)
+#define set_scan_user(scan, user)                                                        \
+	((scan)->checkAsUser = (user), (scan)->fs_base_relids = (scan)->fs_relids)
 #define table_ownercheck(table, role) object_ownercheck(RelationRelationId, table, role)
 #define map_descriptors(from, to) build_attrmap_by_name(from, to, false)
 #define map_descriptors_if_needed(from, to) build_attrmap_by_name_if_req(from, to, false)
@@ -60,6 +65,11 @@ typedef RelFileLocator Storage;
 #define parse_qualified_name(string) stringToQualifiedNameList(string)
 #define validates_constraint(type)                                                       \
 	((type) == AT_ValidateConstraint || (type) == AT_ValidateConstraintRecurse)
+#define entry_is_read_as(entry, user) ((entry)->checkAsUser == (user))
+#define set_scan_user(scan, user) ((void) 0)
+#define scan_user(scan, entry) ((entry)->checkAsUser)
+#define write_user(target, estate)                                                       \
+	(exec_rt_fetch((target)->ri_RangeTableIndex, estate)->checkAsUser)
 #define table_ownercheck(table, role) pg_class_ownercheck(table, role)
 #define map_descriptors(from, to) build_attrmap_by_name(from, to)
 #define map_descriptors_if_needed(from, to) build_attrmap_by_name_if_req(from, to)
@@ -145,6 +155,21 @@ typedef RelFileNode Storage;
 #define BEFORE_18(argument) , argument /* NOLINT(bugprone-macro-parentheses) */
 #define column_is_not_null(columns, attnum)                                              \
 	(TupleDescAttr(columns, (attnum) -1)->attnotnull)
+#endif
+
+#if PG_VERSION_NUM >= 180000
+#define returns_old_row(projection) ((projection)->pi_state.flags & EEO_FLAG_HAS_OLD)
+#define before_foreign_update(estate, epq, leaf, old, new)                               \
+	ExecBRUpdateTriggers(estate, epq, leaf, NULL, old, new, NULL, NULL, false)
+#else
+#define returns_old_row(projection) false
+#if PG_VERSION_NUM >= 160000
+#define before_foreign_update(estate, epq, leaf, old, new)                               \
+	ExecBRUpdateTriggers(estate, epq, leaf, NULL, old, new, NULL, NULL)
+#else
+#define before_foreign_update(estate, epq, leaf, old, new)                               \
+	ExecBRUpdateTriggers(estate, epq, leaf, NULL, old, new, NULL)
+#endif
 #endif
 
 /* For each column of "to", the number of its namesake in "from". */

@@ -11,12 +11,10 @@
 #include "postgres.h"
 
 #include "catalog/pg_collation.h"
-#include "catalog/pg_type.h"
 #include "foreign/fdwapi.h"
-#include "nodes/makefuncs.h"
 #include "nodes/nodeFuncs.h"
+#include "optimizer/clauses.h"
 #include "optimizer/optimizer.h"
-#include "utils/fmgroids.h"
 
 #include "planner/planner.h"
 #include "shard.h"
@@ -42,82 +40,6 @@ routine_of(RelOptInfo *rel)
 }
 
 /*
- * Splits "expression = value", for a constant or a parameter.  The value comes
- * back with the default collation, which an operator's own overrules.
- */
-static bool
-equals_value(Expr *clause, Node **expression, Node **value)
-{
-	Node *left;
-	Node *right;
-	bool is_reversed;
-
-	if (!text_equality((Node *) clause, &left, &right))
-		return false;
-	is_reversed = IsA(left, Const) || IsA(left, Param);
-	*expression = list_nth(((OpExpr *) clause)->args, is_reversed ? 1 : 0);
-	*value = is_reversed ? left : right;
-	if (!(IsA(*value, Const) || IsA(*value, Param)) || exprType(*value) != TEXTOID)
-		return false;
-	*value = copyObjectImpl(*value);
-	exprSetCollation(*value, DEFAULT_COLLATION_OID);
-	return true;
-}
-
-static RestrictInfo *
-implied_clause(PlannerInfo *root, Expr *clause, const RestrictInfo *source)
-{
-	RestrictInfo *implied = make_clause_info(root, clause, source->security_level);
-
-	implied->norm_selec = 1;
-	return implied;
-}
-
-/*
- * From "a.key = b.key AND a.key = 'x'" core derives conditions whose value has
- * the column's collation, and postgres_fdw sends none with such a value.
- *
- * A shard is asked for its leaf by name, so it plans without knowing the rule.
- * It can still make starts_with() a range of the primary key.
- */
-static void
-scan_size(PlannerInfo *root, RelOptInfo *leaf, Oid table)
-{
-	const Rule *rule = routine_of(leaf)->rule;
-	List *clauses = NIL;
-	ListCell *cell;
-
-	foreach(cell, leaf->baserestrictinfo)
-	{
-		RestrictInfo *info = lfirst(cell);
-		Node *expression;
-		Node *value;
-		Var *column;
-
-		if (!info->pseudoconstant && equals_value(info->clause, &expression, &value))
-		{
-			OpExpr *equality = copyObjectImpl(info->clause);
-
-			equality->args = list_make2(expression, value);
-			info = make_clause_info(root, (Expr *) equality, info->security_level);
-			if (formula_prefix_leads(rule) &&
-				prefix_extraction(rule, expression, &column) == EXTRACTS_PREFIX &&
-				is_bytewise_equality(column->varcollid))
-				clauses = lappend(
-					clauses, implied_clause(root,
-											(Expr *) makeFuncExpr(
-												F_STARTS_WITH, BOOLOID,
-												list_make2(column, value), InvalidOid,
-												column->varcollid, COERCE_EXPLICIT_CALL),
-											info));
-		}
-		clauses = lappend(clauses, info);
-	}
-	leaf->baserestrictinfo = clauses;
-	routine_of(leaf)->next->GetForeignRelSize(root, leaf, table);
-}
-
-/*
  * postgres_fdw never sends a COLLATE.  It overlooks one that names the default,
  * or is in an aggregate's ORDER BY, and the shard then goes by the column's own.
  */
@@ -132,6 +54,99 @@ changes_collation(Node *node, void *context)
 			return true;
 	}
 	return expression_tree_walker(node, changes_collation, context);
+}
+
+/*
+ * Must the coordinator test this itself?  A shard would test it in whatever order it
+ * liked, and so perhaps on a row that a policy hides.
+ */
+static bool
+must_stay(PlannerInfo *root, const RestrictInfo *info, Index trusted_level)
+{
+	return changes_collation((Node *) info->clause, NULL) ||
+		   (info->security_level > trusted_level &&
+			condition_may_leak(root, info->clause));
+}
+
+static bool
+any_must_stay(PlannerInfo *root, List *clauses)
+{
+	ListCell *cell;
+
+	foreach(cell, clauses)
+	{
+		if (must_stay(root, lfirst(cell), 0))
+			return true;
+	}
+	return false;
+}
+
+/* postgres_fdw sends no IS TRUE. */
+static RestrictInfo *
+held_back(PlannerInfo *root, const RestrictInfo *info)
+{
+	BooleanTest *test = makeNode(BooleanTest);
+
+	test->arg = info->clause;
+	test->booltesttype = IS_TRUE;
+	test->location = -1;
+	return make_clause_info(root, (Expr *) test, info->security_level);
+}
+
+/*
+ * From "a.key = b.key AND a.key = 'x'" core derives conditions whose value has the
+ * column's collation, and postgres_fdw sends none with such a value.  The operator's own
+ * collation overrules the default that we give it.
+ */
+static RestrictInfo *
+with_plain_value(PlannerInfo *root, RestrictInfo *info)
+{
+	OpExpr *equality;
+	Node *expression;
+	Node *value;
+
+	if (!equals_value(info->clause, &expression, &value) ||
+		!(IsA(value, Const) || IsA(value, Param)))
+		return info;
+	value = copyObjectImpl(value);
+	exprSetCollation(value, DEFAULT_COLLATION_OID);
+	equality = copyObjectImpl(info->clause);
+	equality->args = list_make2(expression, value);
+	return make_clause_info(root, (Expr *) equality, info->security_level);
+}
+
+static void
+scan_size(PlannerInfo *root, RelOptInfo *leaf, Oid table)
+{
+	const Rule *rule = routine_of(leaf)->rule;
+	List *clauses = NIL;
+	ListCell *cell;
+
+	(void) refuse_transaction_columns((Node *) leaf->reltarget->exprs, NULL);
+	foreach(cell, leaf->baserestrictinfo)
+	{
+		RestrictInfo *info = lfirst(cell);
+		Expr *head = NULL;
+
+		(void) refuse_transaction_columns((Node *) info->clause, NULL);
+		if (rule && !info->pseudoconstant)
+		{
+			info = with_plain_value(root, info);
+			head = implied_head(rule, info->clause);
+		}
+		if (head && !contain_mutable_functions((Node *) head))
+		{
+			clauses =
+				lappend(clauses, make_clause_info(root, head, info->security_level));
+			llast_node(RestrictInfo, clauses)->norm_selec = 1;
+		}
+		if (!info->pseudoconstant &&
+			must_stay(root, info, leaf->baserestrict_min_security))
+			info = held_back(root, info);
+		clauses = lappend(clauses, info);
+	}
+	leaf->baserestrictinfo = clauses;
+	routine_of(leaf)->next->GetForeignRelSize(root, leaf, table);
 }
 
 /* Under a UNION ALL, the COLLATE can be in the relation's own output. */
@@ -159,9 +174,28 @@ shard_would_missort(RelOptInfo *rel, List *pathkeys)
 	return false;
 }
 
+/* A shard computes its sort keys for rows that a policy here would then hide. */
+static bool
+order_may_leak(PlannerInfo *root, List *pathkeys)
+{
+	ListCell *cell;
+	ListCell *member;
+
+	foreach(cell, root->qual_security_level > 0 ? pathkeys : NIL)
+	{
+		foreach(member, lfirst_node(PathKey, cell)->pk_eclass->ec_members)
+		{
+			if (contain_leaked_vars(
+					(Node *) lfirst_node(EquivalenceMember, member)->em_expr))
+				return true;
+		}
+	}
+	return false;
+}
+
 /* A path that claims no order is sent without ORDER BY. */
 static void
-drop_wrong_orders(RelOptInfo *rel)
+drop_wrong_orders(PlannerInfo *root, RelOptInfo *rel)
 {
 	ListCell *cell;
 
@@ -169,7 +203,8 @@ drop_wrong_orders(RelOptInfo *rel)
 	{
 		Path *path = lfirst(cell);
 
-		if (IsA(path, ForeignPath) && shard_would_missort(rel, path->pathkeys))
+		if (IsA(path, ForeignPath) && (shard_would_missort(rel, path->pathkeys) ||
+									   order_may_leak(root, path->pathkeys)))
 			path->pathkeys = NIL;
 	}
 }
@@ -177,8 +212,19 @@ drop_wrong_orders(RelOptInfo *rel)
 static void
 scan_paths(PlannerInfo *root, RelOptInfo *leaf, Oid table)
 {
+	List *joins = leaf->joininfo;
+	bool has_equalities = leaf->has_eclass_joins;
+
+	/* With use_remote_estimate, postgres_fdw would send conditions from joins too. */
+	if (root->qual_security_level > 0 || any_must_stay(root, joins))
+	{
+		leaf->joininfo = NIL;
+		leaf->has_eclass_joins = false;
+	}
 	routine_of(leaf)->next->GetForeignPaths(root, leaf, table);
-	drop_wrong_orders(leaf);
+	leaf->joininfo = joins;
+	leaf->has_eclass_joins = has_equalities;
+	drop_wrong_orders(root, leaf);
 }
 
 /* The conditions of the scans under a join. */
@@ -245,13 +291,13 @@ join_paths(PlannerInfo *root, RelOptInfo *join, RelOptInfo *outer, RelOptInfo *i
 	 * Since 17, postgres_fdw sends a semi-join even if one of its conditions has to
 	 * stay here, and then asks the shard for columns that the join does not return.
 	 */
-	if (type == JOIN_SEMI)
+	if (type == JOIN_SEMI || any_must_stay(root, extra->restrictlist))
 		return;
 	if (shard->rule)
 		recosted_join_paths(root, join, outer, inner, type, extra);
 	else
 		shard->next->GetForeignJoinPaths(root, join, outer, inner, type, extra);
-	drop_wrong_orders(join);
+	drop_wrong_orders(root, join);
 }
 
 static bool
@@ -304,9 +350,52 @@ upper_paths(PlannerInfo *root, UpperRelationKind stage, RelOptInfo *input,
 		output->pathlist = local_paths;
 }
 
+/* How many parts of the statement write to a sharded or foreign table. */
+int
+sharded_writes(PlannerInfo *root)
+{
+	List *queries;
+	int count = 0;
+	ListCell *cell;
+
+	while (root->parent_root)
+		root = root->parent_root;
+	queries = list_make1(root->parse);
+	foreach(cell, root->parse->cteList)
+		queries = lappend(queries, lfirst_node(CommonTableExpr, cell)->ctequery);
+	foreach(cell, queries)
+	{
+		const Query *query = lfirst(cell);
+		const RangeTblEntry *target = query->resultRelation > 0
+										  ? rt_fetch(query->resultRelation, query->rtable)
+										  : NULL;
+
+		count += target && (target->relkind == RELKIND_FOREIGN_TABLE ||
+							table_is_sharded(target->relid));
+	}
+	return count;
+}
+
+/* An UPDATE or DELETE that the shard ran whole would see the statement's other writes. */
+static bool
+plan_direct_modify(PlannerInfo *root, ModifyTable *plan, Index leaf, int position)
+{
+	FdwRoutine *next = routine_of(root->simple_rel_array[leaf])->next;
+
+	return sharded_writes(root) == 1 &&
+		   !changes_collation((Node *) root->processed_tlist, NULL) &&
+		   next->PlanDirectModify(root, plan, leaf, position);
+}
+
+static bool
+never_asynchronous(ForeignPath *path)
+{
+	return false;
+}
+
 /* Leaves alone a wrapper that cannot join and aggregate, and so is not postgres_fdw. */
 void
-foreign_paths_assist(RelOptInfo *leaf, const Rule *rule)
+foreign_paths_assist(PlannerInfo *root, RelOptInfo *leaf, const Rule *rule)
 {
 	FdwRoutine *next = leaf->fdwroutine;
 	ShardRoutine *shard;
@@ -315,10 +404,15 @@ foreign_paths_assist(RelOptInfo *leaf, const Rule *rule)
 		return;
 	shard = palloc(sizeof(ShardRoutine));
 	*shard = (ShardRoutine){*next, next, rule};
-	if (rule)
-		shard->routine.GetForeignRelSize = scan_size;
+	shard->routine.GetForeignRelSize = scan_size;
 	shard->routine.GetForeignPaths = scan_paths;
 	shard->routine.GetForeignJoinPaths = join_paths;
 	shard->routine.GetForeignUpperPaths = upper_paths;
+	if (next->PlanDirectModify)
+		shard->routine.PlanDirectModify = plan_direct_modify;
+
+	/* reads.c cannot open an asynchronous scan ahead of a write. */
+	if (sharded_writes(root) > 0)
+		shard->routine.IsForeignPathAsyncCapable = never_asynchronous;
 	leaf->fdwroutine = &shard->routine;
 }

@@ -59,8 +59,8 @@ rewrite_calls(Node *node, void *context)
  * functions and grouping sets have copies of target expressions elsewhere, which
  * must stay equal to them; neither is ever sent to a shard.
  *
- * postgres_fdw sends conditions and sort keys without waiting for row security,
- * so a call could meet a hidden row there, and raise an error that quotes it.
+ * Under row security, only the policies are rewritten: foreign_paths.c would hold most
+ * other calls back.
  */
 static void
 rewrite_query(PlannerInfo *root, RelOptInfo *rel)
@@ -96,7 +96,7 @@ pushdown_prepare(PlannerInfo *root, RelOptInfo *rel, bool optimize)
 			scheme ? rule_of_support_function(scheme->partsupfunc) : NULL;
 
 		if (function)
-			foreign_paths_assist(rel, optimize ? &function->rule : NULL);
+			foreign_paths_assist(root, rel, optimize ? &function->rule : NULL);
 	}
 	else if (optimize && rel->part_scheme && rel->reloptkind == RELOPT_BASEREL &&
 			 is_rule_function(rel->part_scheme->partsupfunc) && is_sharded(root, rel))

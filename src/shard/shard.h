@@ -1,10 +1,11 @@
 /*
  * shard.h
- *		Helps postgres_fdw send work on the prefix to the shards.
+ *		Makes statements on a sharded table right, and has the shards do their work.
  */
 #ifndef PREFIXROUTE_SHARD_H
 #define PREFIXROUTE_SHARD_H
 
+#include "executor/execdesc.h"
 #include "nodes/pathnodes.h"
 
 #include "rule/rule.h"
@@ -20,7 +21,41 @@ extern void keys_unmask(void);
 extern void keys_validate(Oid sharded);
 
 /* foreign_paths.c */
-extern void foreign_paths_assist(RelOptInfo *leaf, const Rule *rule);
+extern void foreign_paths_assist(PlannerInfo *root, RelOptInfo *leaf, const Rule *rule);
+extern int sharded_writes(PlannerInfo *root);
+
+/* conditions.c */
+extern bool equals_value(Expr *clause, Node **expression, Node **value);
+extern Expr *implied_head(const Rule *rule, Expr *clause);
+extern bool condition_may_leak(PlannerInfo *root, Expr *clause);
+
+/* whole_path.c */
+extern void whole_replace_paths(PlannerInfo *root, RelOptInfo *final);
+
+/* reads.c */
+typedef struct ShardWrite
+{
+	CommandId command;
+	Oid leaf;
+	Oid server;
+	Oid user;	   /* whose user mapping applies */
+	bool cascades; /* a foreign key on the shard may take it to other tables */
+} ShardWrite;
+
+extern void reads_init(void);
+extern void reads_watch(QueryDesc *query);
+extern bool reads_watch_plan(PlanState *node, void *context);
+extern void reads_refuse_other_mapping(Oid leaf, Oid server, Oid user);
+extern bool reads_are_watched(void);
+extern bool reads_come_late(const EState *estate);
+extern void reads_before_write(const ShardWrite *write);
+extern void reads_after_write(const ShardWrite *write);
+
+/* writes.c */
+extern void writes_watch(QueryDesc *query);
+extern void writes_before_copy(const CopyStmt *copy);
+extern ShardWrite write_to(EState *estate, ResultRelInfo *leaf, CmdType type);
+extern bool refuse_transaction_columns(Node *node, void *context);
 
 /* pushdown.c */
 extern void pushdown_prepare(PlannerInfo *root, RelOptInfo *rel, bool optimize);

@@ -48,12 +48,15 @@ static bool
 look_at(Oid oid)
 {
 	Relation table;
+	PartitionKey key;
 	bool found = false;
 
 	if (get_rel_relkind(oid) != RELKIND_PARTITIONED_TABLE)
 		return false;
 	table = table_open(oid, NoLock);
-	if (is_rule_function(RelationGetPartitionKey(table)->partsupfunc))
+	key = RelationGetPartitionKey(table);
+	if (key->partnatts == 1 && key->partattrs[0] != InvalidAttrNumber &&
+		is_rule_function(key->partsupfunc))
 	{
 		PartitionDesc partitions = RelationGetPartitionDesc(table, false);
 

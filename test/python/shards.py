@@ -116,5 +116,5 @@ class ShardTestCase(TestCase):
 
     def tearDown(self):
         for server in self.servers.values():
-            self.assertNotRegex((server.dir / "server.log").read_text(errors="replace"),
-                                "terminated by signal|TRAP:|PANIC:")
+            log = (server.dir / "server.log").read_text(errors="replace")
+            self.assertEqual(re.findall(r"(?:terminated by signal|TRAP:|PANIC:).*\n.*", log), [])

@@ -1,5 +1,7 @@
 """What runs on the shards, and what still answers while one is down."""
 import random
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import psycopg2
 
@@ -89,6 +91,69 @@ class Queries(ShardTestCase):
             self.assertEqual(self.db(query), [(7, 7)])
             self.assertEqual({"WHERE" in sql for sql in self.remote_sql(query)}, {True})
 
+    def test_a_statement_about_one_tenant_runs_whole(self):
+        self.family("prefixroute.prefix", "t || ':' || i")
+        joined = "orders o JOIN lines l ON l.fk = o.key WHERE o.key LIKE {0}"
+        self.db("SET enable_partitionwise_join = off; SET enable_partitionwise_aggregate = off")
+        for query, word in [
+                ("SELECT count(*), max(n) FROM orders WHERE key LIKE {}", "count(*)"),
+                ("SELECT *, pg_typeof(n) FROM orders WHERE key LIKE {} ORDER BY n DESC LIMIT 2",
+                 "LIMIT"),
+                ("SELECT DISTINCT n % 3 FROM orders WHERE key LIKE {}", "DISTINCT"),
+                ("SELECT DISTINCT count(*) FROM orders WHERE key LIKE {} GROUP BY n", "DISTINCT"),
+                (f"SELECT o.key, o.n, sum(l.n) FROM {joined} GROUP BY 1, 2 HAVING o.n > 9", "sum"),
+                ("""SELECT n FROM orders o WHERE key LIKE {}
+                       AND EXISTS (SELECT FROM lines l WHERE l.fk = o.key AND n > 9)""", "EXISTS"),
+                ("SELECT n FROM orders WHERE key LIKE {} ORDER BY n LIMIT 1 FOR UPDATE SKIP LOCKED",
+                 "SKIP LOCKED")]:
+            self.assert_sent(query.format("'7:%'"), 1, word)
+            self.db("SET plan_cache_mode = force_generic_plan; DEALLOCATE ALL;"
+                    f"PREPARE q (text) AS {query.format('$1')}")
+            self.assert_sent("EXECUTE q('7:%')", 1, word)
+            self.assertTrue(self.assert_right("EXECUTE q('7%')"))
+            self.assert_right("EXECUTE q(NULL)")
+
+        # The tenant can come from an outer query, which may be rechecking a row.
+        self.assert_right("""SELECT t, (SELECT sum(n) FROM orders WHERE key LIKE t || ':%')
+                               FROM generate_series(1, 20) t""")
+        self.db("CREATE TABLE totals AS SELECT 7 AS t, 0::bigint AS n")
+        other = self.connect("app", self.servers["coordinator"])
+        other("BEGIN; UPDATE totals SET t = 8")
+        with ThreadPoolExecutor() as pool:
+            done = pool.submit(self.db, """UPDATE totals SET n = (SELECT sum(n) FROM orders
+                                            WHERE key LIKE t || ':%') RETURNING n""")
+            while not done.done() and not other("SELECT 1 FROM pg_locks WHERE NOT granted"):
+                time.sleep(0.01)
+            other("COMMIT")
+        self.assertEqual(done.result(), [(2040,)])
+
+    def test_a_cached_plan_follows_its_partition(self):
+        self.family("prefixroute.prefix", "t || ':' || i")
+        self.db("""SET plan_cache_mode = force_generic_plan;
+                   PREPARE q AS SELECT count(*) FROM orders WHERE key LIKE $1""")
+        self.assertEqual(self.db.value("EXECUTE q('7:%')"), 5)
+        leaf, server = self.db("SELECT partition, server"
+                               "  FROM prefixroute.locate('orders', '7:')")[0]
+        self.shards[server](f"ALTER TABLE {leaf} RENAME TO moved")
+        self.assert_refused(self.db, "EXECUTE q('7:%')", "42P01")
+        self.db(f"ALTER FOREIGN TABLE {leaf} OPTIONS (SET table_name 'moved')")
+        self.assertEqual(self.db.value("EXECUTE q('7:%')"), 5)
+        self.make_local("orders", leaf[-1])
+        self.assertEqual(self.db.value("EXECUTE q('7:%')"), 5)
+        self.assertEqual(self.remote_sql("EXECUTE q('7:%')"), [])
+
+    def test_a_policy_confines_a_statement_to_its_tenant(self):
+        self.family("prefixroute.prefix", "t || ':' || i")
+        self.db("""ALTER TABLE orders ENABLE ROW LEVEL SECURITY; SET app.tenant = '7';
+                   CREATE POLICY own ON orders
+                       USING (prefixroute.prefix(key) = current_setting('app.tenant') AND n > 7)""")
+        self.become_reader_of("orders")
+        for ending in "", " WHERE 1 / (n - 7) < 1":
+            query = "SELECT count(*) FROM orders" + ending
+            self.assertEqual(self.db.value(query), 4)
+            self.assertEqual(["count(*)" in sql for sql in self.remote_sql(query)], [True])
+        self.assert_refused(self.db, "SELECT count(*) FROM lines WHERE key LIKE '7:%'", "42501")
+
     def test_custom_rules_run_on_the_shards(self):
         for rule, (options, key) in RULES.items():
             with self.subTest(rule):
@@ -148,20 +213,29 @@ class Queries(ShardTestCase):
         shard("SET enable_seqscan = off; SET jit = off")
         self.assertIn("Index Cond", "".join(shard.column("EXPLAIN " + sent)))
 
-    def test_an_order_by_another_collation_is_not_left_to_a_shard(self):
+    def test_another_collation_is_not_left_to_a_shard(self):
         if not self.db("SELECT 1 FROM pg_collation WHERE collname = 'en-x-icu'"):
             self.skipTest("the server has no ICU")
         create_rule(self.db, "pair", **RULES["pair"][0])
-        self.shard("orders", "pair", 'name text COLLATE "en-x-icu", n integer')
+        self.shard("orders", "pair", 'name text COLLATE "en-x-icu", n integer, note text')
         self.db("""CREATE SCHEMA plain; CREATE TABLE plain.orders (LIKE orders);
                    INSERT INTO plain.orders
-                   SELECT format('T#%s#%s', i % 9, i), substr('aBcD', 1 + i % 4, 1) || '##' || i, i
+                   SELECT format('T#%s#%s', i % 9, i), substr('aBcD', 1 + i % 4, 1) || '##' || i,
+                          i, 'b'
                      FROM generate_series(1, 90) i;
                    INSERT INTO orders TABLE plain.orders; ANALYZE orders;
                    SET enable_sort = off; SET enable_hashagg = off; SET enable_hashjoin = off""")
         for query in [
                 'SELECT ARRAY(SELECT n FROM orders ORDER BY name COLLATE "default")',
                 'SELECT count(*) FROM orders GROUP BY pair(name) COLLATE "default"',
+                'SELECT n FROM orders WHERE name COLLATE "default" < note',
+                """SELECT count(*) FROM orders
+                    WHERE key ^@ 'T#1#' AND name COLLATE "default" < note""",
+                "SELECT name FROM orders WHERE key ^@ 'T#1#' ORDER BY name COLLATE \"C\" LIMIT 1",
+                """SELECT a.n FROM orders a JOIN orders b USING (key)
+                    WHERE a.name COLLATE "default" < b.note""",
+                'UPDATE orders SET n = n WHERE name COLLATE "default" < note RETURNING n',
+                'UPDATE orders SET n = n * 2 + (name COLLATE "default" < note)::int RETURNING n',
                 'SELECT array_agg(n ORDER BY name COLLATE "C") FROM orders GROUP BY pair(key)',
                 """SELECT ARRAY(SELECT a.n FROM orders a JOIN orders b USING (key)
                                  ORDER BY b.name COLLATE "default")""",
@@ -185,7 +259,7 @@ class Queries(ShardTestCase):
         self.become_reader_of("notes")
         for ending in ["WHERE pair(ref) > 'T'", "ORDER BY pair(ref)", "WHERE pair(key) = 'T#1'"]:
             self.assertEqual(self.db.column(f"SELECT key FROM notes {ending}"), ["T#1#a"])
-        self.assertIn("starts_with(key, 'T#1'",
+        self.assertIn("starts_with(r1.key, 'T#1'",
                       self.remote_sql("SELECT key FROM notes WHERE pair(key) = 'T#1'")[0])
 
     def test_a_tenant_is_served_while_another_shard_is_down(self):

@@ -1,0 +1,22 @@
+/*
+ * upsert.h
+ *		INSERT ... ON CONFLICT, with a target, for one foreign partition.
+ */
+#ifndef PREFIXROUTE_UPSERT_H
+#define PREFIXROUTE_UPSERT_H
+
+#include "foreign/fdwapi.h"
+
+#pragma GCC visibility push(hidden)
+
+typedef struct Upsert Upsert;
+
+extern Upsert *upsert_begin(ModifyTableState *modify, ResultRelInfo *leaf,
+							FdwRoutine *fdw);
+extern TupleTableSlot *upsert_row(Upsert *upsert, TupleTableSlot *row);
+extern TupleTableSlot **upsert_rows(Upsert *upsert, TupleTableSlot **rows, int *count);
+extern void upsert_end(Upsert *upsert);
+
+#pragma GCC visibility pop
+
+#endif

@@ -1,0 +1,256 @@
+"""Writes through a coordinator do what they do on a plain table, or are refused."""
+import io
+
+import psycopg2
+
+from shards import SHARDS, ShardTestCase
+
+COLUMNS = """n integer DEFAULT 7, note text DEFAULT current_user, doc jsonb,
+             twice integer GENERATED ALWAYS AS (n * 2) STORED"""
+UPSERT = "INSERT INTO orders AS o (key, n) "
+SOME = "SELECT format('t%s:%s', i % 9, i), -i FROM generate_series(30, 50) i "
+
+
+class Twins(ShardTestCase):
+    """Has orders on two shards and the coordinator, and plain.orders with the same rows."""
+
+    def setUp(self):
+        super().setUp()
+        self.shard("orders", columns=COLUMNS)
+        self.db(f"""
+            ALTER TABLE orders DETACH PARTITION orders_p4_3; DROP FOREIGN TABLE orders_p4_3;
+            CREATE TABLE orders_here (gone int, LIKE orders INCLUDING GENERATED);
+            ALTER TABLE orders_here DROP gone;
+            ALTER TABLE orders ATTACH PARTITION orders_here
+                FOR VALUES WITH (MODULUS 4, REMAINDER 3);
+            ALTER SERVER east OPTIONS (batch_size '4', fetch_size '3');
+            CREATE SCHEMA plain;
+            CREATE TABLE plain.orders (key text COLLATE "C" PRIMARY KEY, {COLUMNS})""")
+        self.on_both("INSERT INTO orders SELECT format('t%s:%s', i % 9, i), i"
+                     "  FROM generate_series(1, 40) i")
+        self.far = self.tenant_on("west")
+
+    def on_both(self, sql):
+        for path in "plain, public", "public":
+            self.db(f"SET search_path = {path}; {sql}")
+
+    def outcome(self, path, sql):
+        """What a statement returns and leaves behind, or its error code."""
+        try:
+            self.db(f"BEGIN; SET LOCAL search_path = {path}")
+            rows = self.db(sql)
+            count = self.db.cursor.rowcount
+            self.db("RESET ROLE")
+            return count, sorted(rows or [], key=repr), self.db("TABLE orders ORDER BY key")
+        except psycopg2.Error as error:
+            self.message = error.pgerror
+            return error.pgcode
+        finally:
+            self.db("ROLLBACK; DEALLOCATE ALL")
+
+    def assert_same(self, sql, sqlstate=None):
+        self.message = ""
+        expected = self.outcome("plain, public", sql)
+        self.assertEqual(expected if isinstance(expected, str) else None, sqlstate,
+                         (sql, self.message))
+        self.assertEqual(self.outcome("public", sql), expected, (sql, self.message))
+
+    def add_clerk(self):
+        for server in SHARDS:
+            self.db(f"""DROP USER MAPPING FOR CURRENT_USER SERVER {server};
+                        CREATE USER MAPPING FOR PUBLIC SERVER {server}
+                        OPTIONS (user 'postgres', password_required 'false')""")
+        self.db("GRANT USAGE ON SCHEMA plain TO pg_monitor")
+        return "SET LOCAL ROLE pg_monitor; "
+
+
+class Upserts(Twins):
+    def test_an_upsert_does_what_it_does_on_one_server(self):
+        self.db("""CREATE FUNCTION mine(n int) RETURNS int LANGUAGE plpgsql
+                       AS 'BEGIN RETURN -n; END';
+                   CREATE TABLE rates AS SELECT i AS n, i * 3 AS rate FROM generate_series(1, 40) i;
+                   SET app.note = 'it''s {0} \\ $1';
+                   SET datestyle = german; SET timezone = 'Japan'""")
+        for action in [
+                "NOTHING",
+                "UPDATE SET n = o.n + excluded.n, key = excluded.key",
+                "UPDATE SET n = DEFAULT, note = DEFAULT",
+                "UPDATE SET note = current_setting('app.note') || o.note WHERE o.n % 2 = 0",
+                "UPDATE SET note = date '2020-03-04' + o.n || ' ' || timestamptz '2020-01-01'",
+                "UPDATE SET n = excluded.twice, doc = jsonb_build_object('was', o.n)",
+                "UPDATE SET doc['a'] = '1', note = o::text",
+                "UPDATE SET n = mine(o.n) WHERE mine(excluded.n) > 35",
+                "UPDATE SET n = (SELECT max(rate) FROM rates)",
+                "UPDATE SET (n, note) = (SELECT rate, 'r' FROM rates r WHERE r.n = o.n)",
+                "UPDATE SET n = (SELECT sum(n) FROM orders)",
+                "UPDATE SET key = o.key || 'x'",
+                "UPDATE SET n = 0 WHERE false"]:
+            for ending in "", " RETURNING *, mine(n)":
+                self.assert_same(f"{UPSERT} {SOME} ON CONFLICT (key) DO {action}{ending}")
+        self.assert_same(f"""WITH done AS ({UPSERT} {SOME} ON CONFLICT ON CONSTRAINT orders_pkey
+                                           DO UPDATE SET n = 1 RETURNING key) SELECT 1""")
+        for mode in "generic", "custom":
+            self.assert_same(f"""
+                SET LOCAL plan_cache_mode = force_{mode}_plan;
+                PREPARE put (int, text) AS {UPSERT} VALUES ('t' || $1 || ':' || $1, $1)
+                    ON CONFLICT (key) DO UPDATE SET n = o.n + $1, note = $2;
+                {"".join(f"EXECUTE put({i}, 'a''{i}'); EXECUTE put({i}, NULL);" for i in range(12))}
+                """)
+
+    def test_errors_are_those_of_one_server(self):
+        for key in [f"{self.tenant_on(server)}:new" for server in SHARDS]:
+            for change in "2", "(SELECT 2)":
+                self.assert_same(f"""{UPSERT} SELECT '{key}' || i % 9, 1
+                                       FROM generate_series(0, 9) i
+                                     ON CONFLICT (key) DO UPDATE SET n = {change}""", "21000")
+        self.assert_same(f"{UPSERT} {SOME} ON CONFLICT (key) DO UPDATE SET n = 1 / (o.n - 33)",
+                         "22012")
+        self.assert_same(f"{UPSERT} {SOME} ON CONFLICT (n) DO NOTHING", "42P10")
+        self.assert_refused(self.db, f"""{UPSERT} VALUES ('{self.far}:1', 1) ON CONFLICT (key)
+                            DO UPDATE SET n = 2 RETURNING xmax = 0""", "0A000", "xmax")
+        self.assert_refused(self.db, "SELECT xmin FROM orders", "0A000", "version number")
+
+    def test_a_session_needs_no_preparation(self):
+        fresh = self.connect("app", self.servers["coordinator"])
+        put = f"{UPSERT} VALUES ('{self.far}:x', 1) ON CONFLICT (key) DO UPDATE SET n = o.n + 1"
+        self.assertEqual([fresh.value(put + " RETURNING n") for _ in range(2)], [1, 2])
+        fresh(f"BEGIN; {put}; ROLLBACK; PREPARE put AS {put} RETURNING n")
+        self.assertEqual(fresh.value("EXECUTE put"), 3)
+
+        # The shard gets one statement, and it names the partition.
+        leaf = self.db.value(f"SELECT tableoid::regclass FROM orders WHERE key = '{self.far}:x'")
+        self.shards["west"](f"ALTER TABLE {leaf} RENAME TO moved")
+        self.assert_refused(fresh, "EXECUTE put", "42P01", "DO UPDATE SET n = (existing.n + 1)")
+        self.db(f"ALTER FOREIGN TABLE {leaf} OPTIONS (SET table_name 'moved')")
+        self.assertEqual(fresh.value("EXECUTE put"), 4)
+
+    def test_triggers_fire_as_on_one_server(self):
+        self.db("""CREATE TABLE log (entry text);
+                   CREATE FUNCTION note() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+                       INSERT INTO log VALUES (concat_ws(' ', TG_WHEN, TG_OP, old.n, new.n));
+                       new.note := TG_OP;
+                       RETURN CASE WHEN TG_OP = 'INSERT' OR old.n <> 33 THEN new END;
+                   END $$""")
+        for number, event in enumerate([
+                "BEFORE INSERT ON orders FOR EACH ROW", "AFTER INSERT ON orders FOR EACH ROW",
+                "BEFORE UPDATE ON orders FOR EACH ROW", "AFTER UPDATE OF n ON orders FOR EACH ROW",
+                "AFTER UPDATE OF doc ON orders FOR EACH ROW", "AFTER UPDATE ON orders"]):
+            trigger = f"CREATE TRIGGER t{number} {event} EXECUTE FUNCTION note();"
+            for action in "NOTHING", "UPDATE SET n = o.n + 100, note = excluded.note":
+                self.assert_same(f"{trigger} {UPSERT} {SOME} ON CONFLICT (key) DO {action};"
+                                 "TABLE log")
+
+    def test_grants_and_policies_hold(self):
+        clerk = self.add_clerk()
+        self.on_both("""GRANT SELECT, INSERT, DELETE, UPDATE (n) ON orders TO pg_monitor;
+                        ALTER TABLE orders ENABLE ROW LEVEL SECURITY;
+                        CREATE POLICY small ON orders USING (n < 20) WITH CHECK (n < 10)""")
+        put = UPSERT + "VALUES ({}, 1) ON CONFLICT (key) DO UPDATE SET {}"
+        for i in range(1, 9):
+            mine, hidden, new = f"'t{i}:{i}'", f"'t{i}:{i + 27}'", f"'t{i}:new'"
+            for sql, sqlstate in [
+                    (f"{UPSERT} VALUES ({new}, 15)", "42501"),
+                    (f"UPDATE orders SET n = 15 WHERE key = {mine}", "42501"),
+                    (put.format(mine, "n = 2"), None),
+                    (put.format(mine, "n = 15"), "42501"),
+                    (put.format(mine, "note = ''"), "42501"),
+                    (put.format(hidden, "n = 2"), "42501"),
+                    (f"{UPSERT} VALUES ({new}, 15) ON CONFLICT DO NOTHING", "42501")]:
+                self.assert_same(clerk + sql, sqlstate)
+
+        # No expression meets a hidden row, which its error would give away.
+        for sql in ["SELECT key FROM orders WHERE 100 / (n - 30) < 0",
+                    "SET LOCAL enable_sort = off; SELECT key FROM orders ORDER BY 100 / (n - 30)",
+                    "SELECT key FROM orders a JOIN orders b USING (key) WHERE 9 / (b.n - 30) < 1",
+                    "DELETE FROM orders WHERE 100 / (n - 30) < 0"]:
+            self.assert_same(clerk + sql)
+
+    def test_a_view_checks_its_rows(self):
+        self.on_both("CREATE VIEW small AS SELECT * FROM orders WHERE n < 45 WITH CHECK OPTION")
+        put = f"INSERT INTO small AS s (key, n) {SOME} ON CONFLICT (key) DO UPDATE SET n = s.n + "
+        self.assert_same(put + "1")
+        self.assert_same(put + "9", "44000")
+
+
+class OwnWrites(Twins):
+    def test_a_statement_does_not_see_its_own_writes(self):
+        copy = "'t' || (n + 1) % 9 || ':copy' || key"
+        for sql in [
+                f"INSERT INTO orders (key, n) SELECT {copy}, n FROM orders",
+                f"{UPSERT} SELECT 't' || (n + 1) % 9 || ':' || n + 1, n FROM orders "
+                "ON CONFLICT (key) DO UPDATE SET n = o.n + excluded.n",
+                f"""INSERT INTO orders (key, n) SELECT {copy}, (SELECT count(*) FROM orders b
+                                                                 WHERE b.n <= a.n) FROM orders a""",
+                "UPDATE orders a SET n = (SELECT sum(n) FROM orders b WHERE b.n <= a.n)",
+                "UPDATE orders a SET n = b.n FROM orders b WHERE b.n = a.n + 1",
+                "UPDATE orders SET n = n + 100 WHERE n < (SELECT avg(n) FROM orders)",
+                "UPDATE orders SET n = 0 RETURNING (SELECT sum(n) FROM orders)",
+                "DELETE FROM orders a WHERE EXISTS (SELECT FROM orders b"
+                "                                    WHERE b.n = a.n - 1 OFFSET 0)",
+                "DELETE FROM orders a USING orders b WHERE b.n = a.n - 1",
+                "WITH gone AS (DELETE FROM orders RETURNING n) SELECT n FROM gone UNION ALL "
+                "SELECT n FROM orders",
+                f"""WITH gone AS (DELETE FROM orders RETURNING key, n)
+                    INSERT INTO orders (key, n) SELECT {copy}, n FROM gone""",
+                f"""WITH more AS (INSERT INTO orders (key, n) SELECT {copy}, n FROM orders)
+                    UPDATE orders SET n = -n""",
+                f"""DO $$ DECLARE r record; BEGIN
+                        FOR r IN SELECT {copy} AS key FROM orders LOOP
+                            INSERT INTO orders (key) VALUES (r.key);
+                        END LOOP; END $$""",
+                "DECLARE c CURSOR FOR SELECT n FROM orders; UPDATE orders SET n = 0; FETCH ALL c",
+                "DECLARE c CURSOR FOR SELECT n FROM orders; DELETE FROM orders; FETCH ALL c"]:
+            for joins in "on", "off":
+                self.assert_same(f"""SET LOCAL enable_hashjoin = {joins};
+                    SET LOCAL enable_mergejoin = {joins}; SET LOCAL enable_material = {joins};
+                    SET LOCAL jit = off; {sql}""")
+            self.db("ALTER SERVER west OPTIONS (async_capable 'true')")
+            self.assertIn(self.outcome("public", sql),
+                          [self.outcome("plain", sql), "0A000" if "DECLARE" in sql else None], sql)
+            self.db("ALTER SERVER west OPTIONS (DROP async_capable)")
+
+        self.db("BEGIN; DECLARE c CURSOR FOR SELECT n FROM orders")
+        self.db.cursor.copy_expert("COPY orders (key) FROM STDIN", io.StringIO(f"{self.far}:x\n"))
+        self.assertEqual(len(self.db("FETCH ALL c")), 40)
+        self.db("ROLLBACK")
+
+    def test_a_cascade_is_not_seen_either(self):
+        self.shard("heads")
+        self.shard("lines", columns='head text COLLATE "C"', how="colocate_with => 'heads'")
+        self.db("""SELECT prefixroute.add_foreign_key('lines', 'head', 'heads', 'cascade');
+                   INSERT INTO heads SELECT key FROM orders;
+                   INSERT INTO lines SELECT key, key FROM orders""")
+        self.assertEqual(self.db("""WITH gone AS (DELETE FROM heads RETURNING key)
+                                    SELECT (SELECT count(*) FROM gone), (SELECT count(*) FROM lines)
+                                 """), [(40, 40)])
+
+    def test_what_cannot_be_read_in_time_is_refused(self):
+        self.db("""CREATE FUNCTION total() RETURNS bigint STABLE LANGUAGE plpgsql
+                       AS 'BEGIN RETURN (SELECT sum(n) FROM orders); END'""")
+        for sql in [
+                "UPDATE orders SET n = total() + n",
+                "UPDATE orders a SET n = 0 RETURNING (SELECT sum(n) FROM orders WHERE n > a.n)",
+                "DECLARE c CURSOR FOR TABLE orders; SAVEPOINT s; DELETE FROM orders; FETCH ALL c"]:
+            self.assertEqual(self.outcome("public", sql), "0A000", sql)
+            self.assertIn("as it was when the statement began", self.message)
+
+    def test_a_write_under_another_user_mapping_is_not_missed(self):
+        clerk = self.add_clerk()
+        self.on_both("""CREATE VIEW all_orders AS TABLE orders;
+                        GRANT ALL ON orders, all_orders TO pg_monitor""")
+        write = f"{clerk} INSERT INTO orders VALUES ('{self.far}:new');"
+        reads = ["TABLE all_orders", "DELETE FROM all_orders",
+                 f"INSERT INTO all_orders VALUES ('{self.far}:new') ON CONFLICT DO NOTHING"]
+        for sql in reads:
+            self.assert_same(write + sql)
+        self.db("CREATE USER MAPPING FOR CURRENT_USER SERVER west OPTIONS (user 'postgres')")
+        for sql in reads:
+            self.assertEqual(self.outcome("public", write + sql), "0A000", sql)
+            self.assertIn("another user mapping", self.message)
+
+    def test_a_failed_cursor_is_left_alone(self):
+        self.db("BEGIN; DECLARE c CURSOR FOR SELECT 1 / (n * random())::int * 0 / 0 FROM orders;"
+                "SAVEPOINT s")
+        self.assert_refused(self.db, "FETCH c", "22012")
+        self.db("ROLLBACK TO s; RELEASE s; DELETE FROM orders; COMMIT")
+        self.assertEqual(self.db("TABLE orders"), [])
