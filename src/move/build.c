@@ -120,6 +120,18 @@ build_new_partitions(MovePlan *plan, bool writes_go_on)
 	}
 }
 
+/* Puts a table in a job's schema, or takes it out. */
+void
+move_to_schema(Oid oid, Oid schema, bool is_scaffolding)
+{
+	Relation table = table_open(oid, AccessExclusiveLock);
+
+	AlterTableNamespaceInternal(table, RelationGetNamespace(table), schema,
+								new_object_addresses());
+	table_close(table, NoLock);
+	keep_out_of_dumps(RelationRelationId, oid, is_scaffolding);
+}
+
 /* Puts the new tables in a job's schema, or with InvalidOid back into their own. */
 void
 move_new_tables(const MovePlan *plan, Oid schema)
@@ -129,13 +141,9 @@ move_new_tables(const MovePlan *plan, Oid schema)
 	foreach(cell, plan_new_tables(plan))
 	{
 		NewTable *new = lfirst(cell);
-		Relation table = table_open(new->oid, AccessExclusiveLock);
 
-		AlterTableNamespaceInternal(table, RelationGetNamespace(table),
-									OidIsValid(schema) ? schema : new->schema,
-									new_object_addresses());
-		table_close(table, NoLock);
-		keep_out_of_dumps(RelationRelationId, new->oid, OidIsValid(schema));
+		move_to_schema(new->oid, OidIsValid(schema) ? schema : new->schema,
+					   OidIsValid(schema));
 	}
 	CommandCounterIncrement();
 }

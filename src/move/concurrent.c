@@ -2,37 +2,24 @@
  * concurrent.c
  *		Runs a job while writes go on, in steps of many transactions each.
  *
- * A step prepares (starts its logs), copies, catches up and swaps.  What it knows of its
- * copy is only in this backend's memory, so the swap vouches for nothing that another
- * could have made.  A job that is resumed drops what its last step left, and does that
- * step again.
+ * A step prepares (starts its logs), copies, catches up and swaps.  A Mover does each of
+ * those: see local_step.c.  A job
+ * that is resumed drops what its last step left, and does that step again.
  */
 #include "postgres.h"
 
-#include "access/table.h"
 #include "executor/spi.h"
-#include "catalog/pg_extension.h"
-#include "storage/bufmgr.h"
-#include "storage/lmgr.h"
 #include "tcop/utility.h"
 #include "utils/builtins.h"
 #include "utils/memutils.h"
 #include "utils/snapmgr.h"
 #include "utils/timestamp.h"
 
-#include "job.h"
-#include "locks.h"
-#include "move.h"
+#include "run.h"
 
 PG_FUNCTION_INFO_V1(prefixroute_start_job);
 PG_FUNCTION_INFO_V1(prefixroute_resume_job);
 PG_FUNCTION_INFO_V1(prefixroute_cancel_job);
-
-/* The last round runs while reads are stopped, so it may have only this many entries. */
-#define ENTRIES_AT_SWAP 1000
-
-/* It also reads the whole log, dead entries too, so a longer one is replaced first. */
-#define LOG_BLOCKS_AT_SWAP 128
 
 /*
  * The job gives up after this many rounds in a row that were each longer than the last.
@@ -41,22 +28,8 @@ PG_FUNCTION_INFO_V1(prefixroute_cancel_job);
 
 #define MS_BETWEEN_IDLE_ROUNDS 500
 
-/*
- * After this many failed tries, the swap no longer waits for a dump that has just begun.
- */
-#define TRIES_FOR_DUMPS 8
-
-typedef struct Run
-{
-	const Job *job;
-	Locker locker;
-	MovePlan *plan;
-	List *logged;		   /* the plan's Rebuilds that copy rows */
-	TimestampTz caught_up; /* the end of the last round */
-} Run;
-
 /* Every transaction here has one active snapshot, which catalog changes need. */
-static void
+void
 next_transaction(void)
 {
 	PopActiveSnapshot();
@@ -64,46 +37,18 @@ next_transaction(void)
 	PushActiveSnapshot(GetTransactionSnapshot());
 }
 
-/* Runs a round for each table, and returns the number of entries in all. */
-static int64
-catch_up_all(Run *run)
-{
-	int64 entries = 0;
-	ListCell *cell;
-
-	foreach(cell, run->logged)
-		entries += catch_up(run->plan, lfirst(cell));
-	run->caught_up = GetCurrentTimestamp();
-	return entries;
-}
-
 static int64
 commit_round(Run *run)
 {
-	MemoryContext step = MemoryContextSwitchTo(CurTransactionContext);
-	int64 entries;
-	ListCell *cell;
-	ListCell *table;
+	int64 entries = run->mover->round(run);
 
-	foreach(cell, run->logged)
-	{
-		foreach(table, rebuild_old_tables(lfirst(cell)))
-			LockRelationOid(lfirst_oid(table), AccessShareLock);
-		rebuild_check_unchanged(lfirst(cell));
-	}
-	entries = catch_up_all(run);
-	MemoryContextSwitchTo(step);
-	foreach(cell, run->logged)
-	{
-		if (list_length(((Rebuild *) lfirst(cell))->logs) > 1)
-			drop_logs(lfirst(cell), 1);
-	}
+	run->caught_up = GetCurrentTimestamp();
 	next_transaction();
 	return entries;
 }
 
 /* After a failed try.  We hold no lock meanwhile, and keep up if there is a copy. */
-static void
+void
 wait_for_turn(Run *run, bool has_copy)
 {
 	next_transaction();
@@ -114,116 +59,6 @@ wait_for_turn(Run *run, bool has_copy)
 												   MS_BETWEEN_IDLE_ROUNDS))
 			(void) commit_round(run);
 	}
-}
-
-/* A failed try is rolled back, and so must be what it noted in the Rebuilds. */
-static bool
-try_on_rebuilds(Run *run, List *locks, LockedWork work)
-{
-	Rebuild *saved = palloc(list_length(run->logged) * sizeof(Rebuild));
-	ListCell *cell;
-
-	foreach(cell, run->logged)
-		saved[foreach_current_index(cell)] = *(Rebuild *) lfirst(cell);
-	if (locks_try(&run->locker, locks, work, run))
-	{
-		locks_done(&run->locker);
-		return true;
-	}
-	foreach(cell, run->logged)
-		*(Rebuild *) lfirst(cell) = saved[foreach_current_index(cell)];
-	return false;
-}
-
-static bool
-start_logs(void *argument)
-{
-	Run *run = argument;
-	ListCell *cell;
-
-	foreach(cell, run->logged)
-	{
-		if (!log_is_complete(lfirst(cell)))
-			rebuild_check_unchanged(lfirst(cell));
-		start_log(lfirst(cell), run->job->schema);
-	}
-	return true;
-}
-
-/* Writers lock a table before its leaves, so the tables come first. */
-static bool
-try_to_start_logs(Run *run, LOCKMODE mode)
-{
-	List *tables = NIL;
-	List *leaves = NIL;
-	ListCell *cell;
-	ListCell *leaf;
-
-	foreach(cell, run->logged)
-	{
-		tables = want_lock(tables, ((Rebuild *) lfirst(cell))->table, mode);
-		for_each_from(leaf, rebuild_old_tables(lfirst(cell)), 1)
-			leaves = want_lock(leaves, lfirst_oid(leaf), mode);
-	}
-	return try_on_rebuilds(run, list_concat(tables, leaves), start_logs);
-}
-
-static bool
-try_to_stop_ddl(Run *run, const char *request)
-{
-	return locks_try(&run->locker, locks_against_ddl(locks_for(request, "swap")), NULL,
-					 NULL);
-}
-
-static void
-prepare(Run *run, const char *request)
-{
-	ListCell *cell;
-
-	job_enter_phase("prepare");
-	for (;; wait_for_turn(run, false))
-	{
-		if (!try_to_stop_ddl(run, request))
-			continue;
-		run->plan = plan_move(request, run->job->id);
-		run->logged = NIL;
-		foreach(cell, run->plan->rebuilds)
-		{
-			Rebuild *rebuild = lfirst(cell);
-
-			if (rebuild->sources != NIL)
-				run->logged = lappend(run->logged, rebuild);
-		}
-		if (try_to_start_logs(run, ShareRowExclusiveLock))
-			break;
-	}
-	next_transaction();
-}
-
-static void
-copy(Run *run)
-{
-	job_enter_phase("copy");
-	build_new_partitions(run->plan, true);
-	move_new_tables(run->plan, run->job->schema);
-	next_transaction();
-}
-
-static bool
-has_long_log(const Run *run)
-{
-	bool is_long = false;
-	ListCell *cell;
-
-	foreach(cell, run->logged)
-	{
-		Relation log =
-			table_open(llast_oid(((Rebuild *) lfirst(cell))->logs), AccessShareLock);
-
-		is_long |= RelationGetNumberOfBlocks(log) > LOG_BLOCKS_AT_SWAP;
-		table_close(log, AccessShareLock);
-	}
-	return is_long;
 }
 
 /* Runs rounds until they are short, or at least as short as they will get. */
@@ -252,100 +87,45 @@ close_in(Run *run)
 	}
 }
 
-static bool
-swap(void *argument)
-{
-	Run *run = argument;
-	int64 room = (int64) ENTRIES_AT_SWAP << Min(run->locker.failures / 8, 4);
-	ListCell *cell;
-
-	/* A large transaction may have committed while we waited for the locks. */
-	foreach(cell, run->logged)
-		room -= count_rows(llast_oid(((Rebuild *) lfirst(cell))->logs), room + 1);
-	if (room < 0)
-		return false;
-	(void) catch_up_all(run);
-	foreach(cell, run->logged)
-		drop_logs(lfirst(cell), 0);
-	move_new_tables(run->plan, InvalidOid);
-	swap_partitions(run->plan);
-
-	/*
-	 * pg_dump reads the catalogs, this one first, before it locks the tables that it
-	 * found.  If it is doing so now, it would fail for lack of the old partitions.
-	 */
-	return run->locker.failures >= TRIES_FOR_DUMPS ||
-		   !locks_are_held_by_others(&run->locker, ExtensionRelationId);
-}
-
-static bool
-try_to_swap(Run *run)
-{
-	List *locks;
-	ListCell *cell;
-
-	job_enter_phase("swap");
-	if (!try_to_stop_ddl(run, run->plan->request))
-		return false;
-	plan_check_unchanged(run->plan, run->job->id);
-	locks = locks_for(run->plan->request, "swap");
-	foreach(cell, job_scaffolding())
-		locks = want_lock(locks, lfirst_oid(cell), AccessExclusiveLock);
-	(void) catch_up_all(run);
-	return try_on_rebuilds(run, locks, swap);
-}
-
 static void
 run_step(Run *run, const char *request)
 {
-	prepare(run, request);
-	copy(run);
+	const Mover *mover = run->mover;
+
+	job_enter_phase("prepare");
+	mover->prepare(run, request);
+	next_transaction();
+	job_enter_phase("copy");
+	mover->copy(run);
+	next_transaction();
 	job_enter_phase("catch up");
 	for (;;)
 	{
 		close_in(run);
-		if (has_long_log(run))
+		if (!mover->has_long_log(run))
 		{
-			if (try_to_start_logs(run, AccessExclusiveLock))
-			{
-				next_transaction();
-				continue;
-			}
+			job_enter_phase("swap");
+			if (mover->try_to_swap(run))
+				break;
 		}
-		else if (try_to_swap(run))
-			break;
+		else if (mover->try_to_replace_logs(run))
+		{
+			next_transaction();
+			continue;
+		}
 		wait_for_turn(run, true);
 	}
 	job_step_done();
 	next_transaction();
+	if (mover->end_step)
+		mover->end_step(run);
 }
 
-static bool
-drop_scaffolding(void *unused)
+void
+remove_scaffolding(Run *run)
 {
-	drop_job_tables(job_scaffolding());
-	return true;
-}
-
-/* Removes what an interrupted step left. */
-static void
-clean_up(Run *run)
-{
-	job_enter_phase("clean up");
-	for (;; wait_for_turn(run, false))
-	{
-		List *locks = NIL;
-		ListCell *cell;
-
-		foreach(cell, oids_of_text(query_value(
-						  "SELECT prefixroute._logged_tables($1::pg_catalog.oid)",
-						  oid_text(run->job->schema), NULL)))
-			locks = want_lock(locks, lfirst_oid(cell), AccessExclusiveLock);
-		foreach(cell, job_scaffolding())
-			locks = want_lock(locks, lfirst_oid(cell), AccessExclusiveLock);
-		if (try_on_rebuilds(run, locks, drop_scaffolding))
-			break;
-	}
+	while (!try_to_drop_scaffolding(run))
+		wait_for_turn(run, false);
 	next_transaction();
 }
 
@@ -368,8 +148,12 @@ run_job(const Job *job, bool cleans_up, bool finishes)
 
 	next_transaction();
 	error_context_stack = &context;
+	run.mover = &local_mover;
 	if (cleans_up)
-		clean_up(&run);
+	{
+		job_enter_phase("clean up");
+		run.mover->recover(&run);
+	}
 	while (finishes)
 	{
 		MemoryContext caller = MemoryContextSwitchTo(step);
@@ -446,10 +230,11 @@ prefixroute_start_job(PG_FUNCTION_ARGS)
 		if (is_locked)
 			break;
 	}
-	job =
-		job_create(query_value("SELECT prefixroute._describe_job($1, $2::pg_catalog.oid, "
-							   "$3::prefixroute._request[])",
-							   kind, oid_text(PG_GETARG_OID(1)), requests, NULL));
+	run.mover = &local_mover;
+	job = job_create(query_value(
+		psprintf("SELECT %s($1, $2::pg_catalog.oid, $3::prefixroute._request[])",
+				 run.mover->describe),
+		kind, oid_text(PG_GETARG_OID(1)), requests, NULL));
 	ereport(NOTICE, errmsg("move %s has started", job->id));
 	run_job(job, false, true);
 	return end_procedure(true);

@@ -103,7 +103,7 @@ placer_leaf(Placer *placer, Relation source, TupleTableSlot *row)
  * DDL that waits for the copy has the whole application queued behind it.  "since" is
  * when it was first seen, or 0.
  */
-static void
+void
 yield_to_ddl(const Rebuild *rebuild, TimestampTz *since)
 {
 	if (!query_value("SELECT 1 WHERE prefixroute._is_awaited($1::pg_catalog.oid[])",

@@ -266,6 +266,12 @@ job_claim(int id)
 	return &job;
 }
 
+const Job *
+job_current(void)
+{
+	return &job;
+}
+
 void
 job_release(void)
 {

@@ -24,6 +24,7 @@ typedef struct Job
 /* A backend runs one job at a time: the one that it last created or claimed. */
 extern const Job *job_create(const char *description);
 extern const Job *job_claim(int id);
+extern const Job *job_current(void);
 extern void job_enter_phase(const char *phase);
 extern void job_count_rows(int64 rows);
 extern void job_step_done(void);

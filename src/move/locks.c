@@ -60,16 +60,14 @@ want_lock(List *locks, Oid relation, LOCKMODE mode)
 	return lappend(locks, lock);
 }
 
-/* The stage is "writes", to stop those, or "swap". */
+/* Each row has a catalog, an object and a mode. */
 List *
-locks_for(const char *request, const char *stage)
+locks_of_rows(List *rows)
 {
 	List *locks = NIL;
 	ListCell *cell;
 
-	foreach(cell, query_rows("SELECT * FROM prefixroute._move_locks("
-							 "$1::prefixroute._request, $2)",
-							 request, stage, NULL))
+	foreach(cell, rows)
 	{
 		char **row = lfirst(cell);
 
@@ -77,6 +75,15 @@ locks_for(const char *request, const char *stage)
 		((WantedLock *) llast(locks))->catalog = atooid(row[0]);
 	}
 	return locks;
+}
+
+/* The stage is "writes", to stop those, or "swap". */
+List *
+locks_for(const char *request, const char *stage)
+{
+	return locks_of_rows(
+		query_rows("SELECT * FROM prefixroute._move_locks($1::prefixroute._request, $2)",
+				   request, stage, NULL));
 }
 
 /* The same objects, in modes that stop DDL and other moves, but no reader or writer. */
@@ -375,9 +382,28 @@ wait_for_holders(void *argument)
 }
 
 /*
- * After a failed try: waits a little for those who were in the way, and returns whether
- * they have ended.  Raises a deadlock error if one of them waits for this transaction.
+ * Waits a little for those who were in the way of the last try, and returns whether they
+ * have ended.  Raises a deadlock error if one of them waits for this transaction.
  */
+bool
+locks_holders_have_ended(Locker *locker)
+{
+	return locker->holders == NIL ||
+		   try_subtransaction(wait_for_holders, locker, ERRCODE_LOCK_NOT_AVAILABLE, 0);
+}
+
+/* A try that fails on another server counts toward lock_timeout, but earns no more time.
+ */
+void
+locks_failed_elsewhere(Locker *locker)
+{
+	if (locker->failures > 0)
+		return;
+	locker->failures = 1;
+	locker->since = GetCurrentTimestamp();
+}
+
+/* After a failed try: returns whether it is time for the next. */
 bool
 locks_wait(Locker *locker)
 {
@@ -391,7 +417,7 @@ locks_wait(Locker *locker)
 				errmsg("canceling statement due to lock timeout"));
 	if (name)
 		progress_notice("waiting for transactions that use \"%s\"", name);
-	if (!try_subtransaction(wait_for_holders, locker, ERRCODE_LOCK_NOT_AVAILABLE, 0))
+	if (!locks_holders_have_ended(locker))
 		return false;
 
 	/* Those who queued behind the last try get at least as long as it took. */

@@ -35,9 +35,12 @@ typedef struct Locker
 typedef bool (*LockedWork)(void *argument);
 
 extern List *want_lock(List *locks, Oid relation, LOCKMODE mode);
+extern List *locks_of_rows(List *rows);
 extern List *locks_for(const char *request, const char *stage);
 extern List *locks_against_ddl(List *locks);
 extern bool locks_try(Locker *locker, List *locks, LockedWork work, void *argument);
+extern bool locks_holders_have_ended(Locker *locker);
+extern void locks_failed_elsewhere(Locker *locker);
 extern bool locks_wait(Locker *locker);
 extern bool locks_are_held_by_others(Locker *locker, Oid relation);
 extern void check_not_in_use(Oid oid);

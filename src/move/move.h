@@ -90,6 +90,7 @@ typedef struct MovePlan
 /* plan.c */
 extern MovePlan *plan_move(const char *request, const char *job);
 extern void plan_check_unchanged(const MovePlan *plan, const char *job);
+extern Rebuild *rebuild_to_watch(Oid table);
 extern void rebuild_check_unchanged(const Rebuild *rebuild);
 extern List *rebuild_old_tables(const Rebuild *rebuild);
 extern List *rebuild_new_tables(const Rebuild *rebuild);
@@ -97,6 +98,7 @@ extern List *plan_new_tables(const MovePlan *plan);
 
 /* build.c */
 extern void build_new_partitions(MovePlan *plan, bool writes_go_on);
+extern void move_to_schema(Oid oid, Oid schema, bool is_scaffolding);
 extern void move_new_tables(const MovePlan *plan, Oid schema);
 
 /* clone.c */
@@ -127,6 +129,7 @@ typedef struct Placer Placer;
 extern Placer *placer_create(const MovePlan *plan, const Rebuild *rebuild);
 extern NewPartition *placer_partition(Placer *placer, Datum key, bool isnull);
 extern Oid placer_leaf(Placer *placer, Relation source, TupleTableSlot *row);
+extern void yield_to_ddl(const Rebuild *rebuild, TimestampTz *since);
 extern void copy_rows(const MovePlan *plan, const Rebuild *rebuild, bool writes_go_on);
 
 /* survey.c */
@@ -160,6 +163,8 @@ extern int64 count_rows(Oid table, int64 limit);
 extern int64 catch_up(const MovePlan *plan, Rebuild *rebuild);
 
 /* swap.c */
+extern void drop_foreign_key_entries(List *partitions);
+extern void attach_hash_partition(Oid table, Oid partition, int modulus, int remainder);
 extern void swap_partitions(const MovePlan *plan);
 
 /* in_place.c */

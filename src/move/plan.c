@@ -75,6 +75,17 @@ read_rebuild(char **row, bool writes_go_on)
 	return rebuild;
 }
 
+/* A table that is watched for changes, with no plan to rebuild it here. */
+Rebuild *
+rebuild_to_watch(Oid table)
+{
+	Rebuild *rebuild = palloc0(sizeof(Rebuild));
+
+	rebuild->table = table;
+	rebuild->definition = definition_of(rebuild);
+	return rebuild;
+}
+
 static char *
 array_of_rows(List *rows)
 {

@@ -47,21 +47,28 @@ add_foreign_key_entries(Oid partition, ObjectAddresses *doomed)
 	}
 }
 
-static void
-drop_partitions(List *partitions)
+void
+drop_foreign_key_entries(List *partitions)
 {
 	ObjectAddresses *entries = new_object_addresses();
-	ObjectAddresses *tables = new_object_addresses();
 	ListCell *cell;
 
 	foreach(cell, partitions)
-	{
 		add_foreign_key_entries(lfirst_oid(cell), entries);
-		add_exact_object_address(
-			&(ObjectAddress){RelationRelationId, lfirst_oid(cell), 0}, tables);
-	}
 	CommandCounterIncrement();
 	performMultipleDeletions(entries, DROP_RESTRICT, PERFORM_DELETION_INTERNAL);
+}
+
+static void
+drop_partitions(List *partitions)
+{
+	ObjectAddresses *tables = new_object_addresses();
+	ListCell *cell;
+
+	drop_foreign_key_entries(partitions);
+	foreach(cell, partitions)
+		add_exact_object_address(
+			&(ObjectAddress){RelationRelationId, lfirst_oid(cell), 0}, tables);
 	performMultipleDeletions(tables, DROP_RESTRICT, PERFORM_DELETION_INTERNAL);
 	CommandCounterIncrement();
 }
@@ -104,6 +111,21 @@ attach(Oid table, Oid partition, PartitionBoundSpec *bound, const char *command)
 	CommandCounterIncrement();
 }
 
+void
+attach_hash_partition(Oid table, Oid partition, int modulus, int remainder)
+{
+	PartitionBoundSpec *bound = makeNode(PartitionBoundSpec);
+
+	bound->strategy = PARTITION_STRATEGY_HASH;
+	bound->modulus = modulus;
+	bound->remainder = remainder;
+	attach(table, partition, bound,
+		   psprintf("ALTER TABLE %s ATTACH PARTITION %s "
+					"FOR VALUES WITH (MODULUS %d, REMAINDER %d)",
+					qualified_name(table), qualified_name(partition), modulus,
+					remainder));
+}
+
 static void
 attach_hash_partitions(const Rebuild *rebuild)
 {
@@ -112,17 +134,9 @@ attach_hash_partitions(const Rebuild *rebuild)
 	foreach(cell, rebuild->partitions)
 	{
 		NewPartition *partition = lfirst(cell);
-		PartitionBoundSpec *bound = makeNode(PartitionBoundSpec);
 
-		bound->strategy = PARTITION_STRATEGY_HASH;
-		bound->modulus = partition->modulus;
-		bound->remainder = partition->remainder;
-		attach(
-			rebuild->table, partition_oid(partition), bound,
-			psprintf(
-				"ALTER TABLE %s ATTACH PARTITION %s FOR VALUES WITH (MODULUS %d, REMAINDER %d)",
-				qualified_name(rebuild->table), qualified_name(partition_oid(partition)),
-				partition->modulus, partition->remainder));
+		attach_hash_partition(rebuild->table, partition_oid(partition),
+							  partition->modulus, partition->remainder);
 	}
 }
 

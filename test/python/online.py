@@ -86,7 +86,10 @@ class OnlineTestCase(MoveTestCase):
 
     def interrupted(self, move, phase, **options):
         with self.during(move, phase, **options) as mover:
-            self.db("SELECT pg_cancel_backend(%s)", mover.pid)
+            # Core can take a cancel for the timeout of a lock wait, which the move outlives.
+            while mover.is_alive():
+                self.db("SELECT pg_cancel_backend(%s)", mover.pid)
+                mover.join(5)
             self.assertEqual(mover.outcome().pgcode, "57014")
         wait_until(lambda: self.db(UNFINISHED)[0][1] == "interrupted")
         return self.unfinished()
