@@ -24,6 +24,7 @@
 #include "move/move.h"
 #include "planner/planner.h"
 #include "shard/shard.h"
+#include "shard/transfer.h"
 #include "unique/unique.h"
 
 PG_MODULE_MAGIC;
@@ -250,6 +251,7 @@ _PG_init(void)
 	leaf_cache_init();
 	binding_init();
 	reads_init();
+	transfer_init();
 
 	next_planner_hook = planner_hook;
 	planner_hook = on_planner;

@@ -82,7 +82,6 @@ DECLARE
     parent_key constant name := (prefixroute._routing(parent)).key_column;
     action constant text := upper(replace(on_delete, '_', ' ') COLLATE "C");
     difference constant text := prefixroute._colocation_difference(child, parent);
-    rule constant text := format('%s.%I', routing.rule_schema::regnamespace, routing.rule_name);
     prefixes text[];
     existing record;
 BEGIN
@@ -116,17 +115,8 @@ BEGIN
         PERFORM prefixroute._add_shard_foreign_key(child, fk_column, parent, action);
     END IF;
     IF fk_column <> routing.key_column THEN
-        -- The two sides of the CHECK, as pg_get_expr() writes them.
-        prefixes := ARRAY(
-            SELECT CASE a.atttypid WHEN 'text'::regtype THEN format('%s(%I)', rule, a.attname)
-                        ELSE format('%s((%I)::%s)', rule, a.attname, 'text'::regtype) END
-              FROM unnest(ARRAY[fk_column, routing.key_column]) name,
-                   prefixroute._key_column(child, name) a);
-        SELECT k.conname, k.convalidated INTO existing FROM pg_constraint k
-         WHERE k.conrelid = child AND k.contype = 'c'
-           AND NOT to_jsonb(k) @> '{"conenforced": false}'
-           AND pg_get_expr(k.conbin, k.conrelid) IN (format('(%s = %s)', prefixes[1], prefixes[2]),
-                                                     format('(%s = %s)', prefixes[2], prefixes[1]))
+        prefixes := prefixroute._prefix_calls(child, fk_column);
+        SELECT * INTO existing FROM prefixroute._same_prefix_checks(child, fk_column) k
          ORDER BY k.convalidated DESC LIMIT 1;
         IF NOT FOUND THEN
             EXECUTE format('ALTER TABLE %s ADD CONSTRAINT %I CHECK (%s = %s)',

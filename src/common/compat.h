@@ -131,6 +131,7 @@ typedef RelFileNode Storage;
 #define set_enforced(constraint, enforced) ((constraint)->is_enforced = (enforced))
 #define expand_virtual_columns(node, table)                                              \
 	expand_generated_columns_in_expr(node, table, 1)
+#define primary_key_of(table) RelationGetPrimaryKeyIndex(table, false)
 #define SINCE_18(argument) argument,
 #define BEFORE_18(argument)
 #define collation_sorts_bytewise(oid) (pg_newlocale_from_collation(oid)->collate_is_c)
@@ -151,6 +152,7 @@ typedef RelFileNode Storage;
 #define column_is_virtual(column) false
 #define set_enforced(constraint, enforced) ((void) 0)
 #define expand_virtual_columns(node, table) (node)
+#define primary_key_of(table) RelationGetPrimaryKeyIndex(table)
 #define SINCE_18(argument)
 #define BEFORE_18(argument) , argument /* NOLINT(bugprone-macro-parentheses) */
 #define column_is_not_null(columns, attnum)                                              \

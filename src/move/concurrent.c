@@ -3,7 +3,7 @@
  *		Runs a job while writes go on, in steps of many transactions each.
  *
  * A step prepares (starts its logs), copies, catches up and swaps.  A Mover does each of
- * those: see local_step.c.  A job
+ * those: the one in local_step.c, or for a sharded table the one in src/shard.  A job
  * that is resumed drops what its last step left, and does that step again.
  */
 #include "postgres.h"
@@ -27,6 +27,14 @@ PG_FUNCTION_INFO_V1(prefixroute_cancel_job);
 #define ROUNDS_OUTRUN 10
 
 #define MS_BETWEEN_IDLE_ROUNDS 500
+
+static const Mover *sharded_mover;
+
+void
+set_mover_of_sharded_tables(const Mover *mover)
+{
+	sharded_mover = mover;
+}
 
 /* Every transaction here has one active snapshot, which catalog changes need. */
 void
@@ -138,6 +146,13 @@ name_job(void *id)
 				   (char *) id, (char *) id, (char *) id);
 }
 
+/* The query returns a row if the job is on a sharded table. */
+static const Mover *
+mover_if(const char *query, const char *argument)
+{
+	return query_value(query, argument, NULL) ? sharded_mover : &local_mover;
+}
+
 static void
 run_job(const Job *job, bool cleans_up, bool finishes)
 {
@@ -148,7 +163,10 @@ run_job(const Job *job, bool cleans_up, bool finishes)
 
 	next_transaction();
 	error_context_stack = &context;
-	run.mover = &local_mover;
+	run.mover = mover_if(
+		"SELECT 1 FROM prefixroute._jobs WHERE id OPERATOR(pg_catalog.=) $1::integer "
+		"AND is_sharded",
+		job->id);
 	if (cleans_up)
 	{
 		job_enter_phase("clean up");
@@ -230,7 +248,9 @@ prefixroute_start_job(PG_FUNCTION_ARGS)
 		if (is_locked)
 			break;
 	}
-	run.mover = &local_mover;
+	run.mover =
+		mover_if("SELECT 1 WHERE prefixroute._spans_servers($1::prefixroute._request[])",
+				 requests);
 	job = job_create(query_value(
 		psprintf("SELECT %s($1, $2::pg_catalog.oid, $3::prefixroute._request[])",
 				 run.mover->describe),

@@ -26,8 +26,11 @@ CREATE PROCEDURE prefixroute.cancel_move(id integer)
 COMMENT ON PROCEDURE prefixroute.cancel_move IS 'removes what an interrupted move has left';
 
 -- Only a superuser can make a schema a member of the extension, or comment on one of these.
+-- "part" is this database's record of a step between servers: see the README.
 CREATE VIEW prefixroute._jobs AS
-SELECT s.id, s.schema, j.*
+SELECT s.id, s.schema, j.*,
+       (SELECT obj_description(c.oid, 'pg_class')::jsonb FROM pg_class c
+         WHERE c.relnamespace = s.schema AND c.relname = 'prefixroute_progress') AS part
   FROM (SELECT substr(n.nspname, length('prefixroute_move_') + 1)::integer AS id, n.oid AS schema,
                obj_description(n.oid, 'pg_namespace')::jsonb AS description
           FROM pg_namespace n
@@ -36,7 +39,8 @@ SELECT s.id, s.schema, j.*
                         WHERE d.classid = n.tableoid AND d.objid = n.oid AND d.deptype = 'e')
         OFFSET 0) s,
        jsonb_to_record(s.description) j (kind text, tbl oid, tables oid[], opclass oid, role oid,
-                                         rows_total bigint, started_at timestamptz, requests text);
+                                         rows_total bigint, started_at timestamptz, requests text,
+                                         is_sharded boolean);
 
 -- A standby cannot even plan a query on an unlogged table.
 CREATE FUNCTION prefixroute._moves_done() RETURNS SETOF prefixroute._finished_moves
@@ -112,6 +116,8 @@ BEGIN
     PERFORM prefixroute._check_request(request);
     IF request.kind = 'convert' THEN
         RETURN prefixroute._is_converted(request);
+    ELSIF request.kind = 'place' THEN
+        RETURN (prefixroute._first_step(request)).moduli IS NULL;
     ELSIF request.kind = 'reshape' THEN
         RETURN (prefixroute._missing_bounds(request.tbl, request.moduli,
                                             request.remainders)).moduli IS NULL;
@@ -196,6 +202,13 @@ DECLARE
 BEGIN
     IF request.kind = 'reshape' THEN
         RETURN prefixroute._first_bounds(request);
+    ELSIF request.kind = 'place' THEN
+        SELECT ARRAY[w.modulus], ARRAY[w.remainder], ARRAY[w.server]
+          INTO request.moduli, request.remainders, request.servers
+          FROM unnest(request.moduli, request.remainders, request.servers)
+               WITH ORDINALITY w (modulus, remainder, server, n)
+          JOIN prefixroute._bounds(request.tbl) b USING (modulus, remainder)
+         WHERE b.server IS DISTINCT FROM w.server ORDER BY w.n LIMIT 1;
     ELSIF request.kind = 'override' THEN
         body := (prefixroute._rule_to_change(request.opclass)).body::jsonb;
         request.changes := (
@@ -206,7 +219,8 @@ BEGIN
                        jsonb_build_object(c.key, c.value))->'overrides'->c.key
                    IS DISTINCT FROM body->'overrides'->c.key
              LIMIT 1);
-        request.in_place := prefixroute._is_quick_in_place(request);
+        request.in_place := CASE WHEN prefixroute._spans_servers(ARRAY[request]) THEN false
+                                 ELSE prefixroute._is_quick_in_place(request) END;
     END IF;
     RETURN request;
 END
@@ -230,6 +244,20 @@ BEGIN
     RETURN NULL;
 END
 $$;
+
+-- The record of a job that copies the rows of "sources".
+CREATE FUNCTION prefixroute._job_record(kind text, tbl oid, requests prefixroute._request[],
+                                        tables oid[], sources oid[]) RETURNS jsonb
+    LANGUAGE sql STABLE STRICT PARALLEL RESTRICTED
+    RETURN jsonb_build_object(
+        'kind', left(kind, 40),
+        'tbl', coalesce(nullif(tbl, 0), (requests[1]).tbl, tables[1]), 'tables', tables,
+        'opclass', (prefixroute._rule_after(requests[1])).opclass,
+        'role', (SELECT r.oid FROM pg_roles r WHERE r.rolname = current_user),
+        'rows_total', (SELECT coalesce(sum(greatest(c.reltuples, pg_stat_get_live_tuples(c.oid))),
+                                       0)::bigint
+                         FROM pg_class c WHERE c.oid = ANY (sources)),
+        'started_at', now(), 'requests', requests::text);
 
 -- The record of a new job.  Raises now for whatever is known to stand in the way of any step.
 CREATE FUNCTION prefixroute._describe_job(kind text, tbl oid, requests prefixroute._request[])
@@ -256,14 +284,7 @@ BEGIN
             PERFORM prefixroute._relocation_steps(request);
         END IF;
     END LOOP;
-    RETURN jsonb_build_object(
-        'kind', left(kind, 40),
-        'tbl', coalesce(nullif(tbl, 0), (requests[1]).tbl, tables[1]), 'tables', tables,
-        'opclass', (prefixroute._rule_after(requests[1])).opclass,
-        'role', (SELECT r.oid FROM pg_roles r WHERE r.rolname = current_user),
-        'rows_total', (SELECT coalesce(sum(greatest(c.reltuples, pg_stat_get_live_tuples(c.oid))), 0)::bigint
-                         FROM pg_class c WHERE c.oid = ANY (sources)),
-        'started_at', now(), 'requests', requests::text);
+    RETURN prefixroute._job_record(kind, tbl, requests, tables, sources);
 END
 $$;
 
@@ -285,6 +306,15 @@ BEGIN
         RAISE EXCEPTION 'permission denied for move %', id
             USING ERRCODE = 'insufficient_privilege',
                   HINT = 'Use the role that started it, or the owner of its tables.';
+    ELSIF job.is_sharded AND NOT prefixroute._is_superuser() THEN
+        RAISE EXCEPTION 'permission denied for move %', id
+            USING ERRCODE = 'insufficient_privilege',
+                  HINT = 'A move between servers needs a superuser.';
+    ELSIF job.part->>'server' IS NOT NULL AND job.part->>'state' <> 'open' THEN
+        RAISE EXCEPTION 'move % is part of a move that only its coordinator can end', id
+            USING ERRCODE = 'object_not_in_prerequisite_state',
+                  DETAIL = 'Its tables may hold the only copy of some rows.',
+                  HINT = 'Call prefixroute.resume_move() or cancel_move() on the coordinator.';
     END IF;
     PERFORM prefixroute._begin_move(false);
 END

@@ -87,7 +87,7 @@ BEGIN
 END
 $$;
 
--- What would be lost with these partitions, or stop them from being dropped.
+-- What would be lost with these partitions, or stop them from being dropped, but for foreign keys.
 CREATE FUNCTION prefixroute._drop_obstacles(partitions regclass[]) RETURNS SETOF text
     LANGUAGE plpgsql STABLE STRICT PARALLEL RESTRICTED
     SET search_path = pg_catalog, pg_temp
@@ -96,12 +96,6 @@ DECLARE
     oids constant oid[] := partitions;
 BEGIN
     RETURN QUERY
-    SELECT format('Foreign key %I on %s names partition %s.', k.conname, k.conrelid::regclass,
-                  (CASE WHEN k.conrelid = ANY (oids) THEN k.conrelid ELSE k.confrelid END)::regclass)
-      FROM pg_constraint k
-     WHERE k.contype = 'f' AND k.conparentid = 0
-       AND (k.conrelid = ANY (oids) OR k.confrelid = ANY (oids))
-    UNION ALL
     -- As the owner's grants, these would outlast the grant option that they came from.
     SELECT format('Role %s has passed on privileges on %s.', a.grantor::regrole, c.oid::regclass)
       FROM pg_class c,

@@ -248,6 +248,14 @@ BEGIN
 END
 $$;
 
+CREATE FUNCTION prefixroute._rule_functions(rule prefixroute._rules) RETURNS regprocedure[]
+    LANGUAGE sql STABLE STRICT PARALLEL SAFE
+    RETURN ARRAY(
+        SELECT format('%s.%I(%s)', rule.schema::regnamespace, rule.name || suffix,
+                      arguments)::regprocedure
+          FROM (VALUES ('', 'text'), ('_hash', 'text, bigint'), ('_probe', 'text, internal'))
+               part (suffix, arguments));
+
 -- The end of the swap.  Unless the request is in place, the rows are where they belong by now.
 CREATE FUNCTION prefixroute._change_rule(request prefixroute._request) RETURNS void
     LANGUAGE plpgsql VOLATILE STRICT PARALLEL UNSAFE
@@ -259,11 +267,7 @@ DECLARE
     searched constant regclass[] := CASE WHEN request.in_place THEN tops ELSE '{}' END;
 BEGIN
     PERFORM prefixroute._replace_rule(
-        ARRAY(SELECT format('%s.%I(%s)', rule.schema::regnamespace, rule.name || suffix,
-                            arguments)::regprocedure
-                FROM (VALUES ('', 'text'), ('_hash', 'text, bigint'), ('_probe', 'text, internal'))
-                     part (suffix, arguments)),
-        (prefixroute._rule_after(request)).body, searched,
+        prefixroute._rule_functions(rule), (prefixroute._rule_after(request)).body, searched,
         ARRAY(SELECT 'SELECT t.tableoid, t.ctid ' || (prefixroute._prefix_rows(
                          t, ARRAY(SELECT jsonb_object_keys(request.changes)))).from_sql
                 FROM unnest(searched) t));

@@ -68,6 +68,11 @@ BEGIN
     RETURN QUERY SELECT prefixroute._model_obstacles(tbl || going, coalesce(schema, 0));
     RETURN QUERY SELECT prefixroute._drop_obstacles(going);
     RETURN QUERY
+    SELECT format('Foreign key %I on %s names partition %s.', k.conname, k.conrelid::regclass, p)
+      FROM pg_constraint k JOIN unnest(going) p ON p IN (k.conrelid, k.confrelid)
+     WHERE k.contype = 'f' AND k.conparentid = 0
+       AND (p = k.conrelid OR k.conrelid <> ALL (going::oid[]));
+    RETURN QUERY
     SELECT format('Table %s needs a B-tree index that includes column %I, by which to find '
                   'the rows that change.', tbl, head.key_column)
      WHERE is_concurrent AND prefixroute._identity_index(tbl, head.key_column) IS NULL;
@@ -97,9 +102,14 @@ BEGIN
         SELECT * INTO plan, obstacles FROM prefixroute._plan_conversion(request, job IS NOT NULL);
     WHEN 'unconvert' THEN
         SELECT * INTO plan, obstacles FROM prefixroute._plan_unconversion(request.tbl);
-    ELSE
+    WHEN 'override' THEN
         SELECT * INTO plan, obstacles FROM prefixroute._plan_override(request, tables);
+    ELSE
+        obstacles := ARRAY['Only a concurrent move can put a partition on another server.'];
     END CASE;
+    obstacles := obstacles || ARRAY(
+        SELECT 'On a sharded table, CALL the form whose name ends in _concurrently.'
+         WHERE prefixroute._spans_servers(ARRAY[request]));
     PERFORM prefixroute._refuse(request.action, obstacles || ARRAY(
         SELECT prefixroute._rebuild_obstacles(p, job IS NOT NULL, request.schema)
           FROM unnest(plan) p WHERE p.sources IS NOT NULL));

@@ -1,7 +1,7 @@
 -- What a move is asked to do, who may ask it, and what it locks.  See the README beside this.
 
 CREATE TYPE prefixroute._request AS (
-    kind text,              -- reshape, convert, unconvert or override
+    kind text,              -- reshape, convert, unconvert, override or place
     action text,            -- for messages: "cannot <action>"
     tbl oid,                -- all but override
     opclass oid,            -- convert, override
@@ -9,11 +9,12 @@ CREATE TYPE prefixroute._request AS (
     keep_unique boolean,
     key_collation oid,
     schema oid,
-    moduli integer[],       -- reshape, convert: the bounds that the table is to have
+    moduli integer[],       -- reshape, convert, place: the bounds that the table is to have
     remainders integer[],
     replaces integer[],     -- reshape: the modulus and remainder of a partition that must exist
     changes jsonb,          -- override: see _changed_body()
-    in_place boolean);      -- override: move single rows, rather than rebuild their partitions
+    in_place boolean,       -- override: move single rows, rather than rebuild their partitions
+    servers text[]);        -- place: the server for each of the bounds; NULL is this database
 
 CREATE FUNCTION prefixroute._new_request(VARIADIC fields text[]) RETURNS prefixroute._request
     LANGUAGE sql STABLE STRICT PARALLEL SAFE
@@ -108,7 +109,8 @@ BEGIN
     fault := CASE
         WHEN request.kind = 'unconvert' AND num_nonnulls(request.key_collation, request.schema) = 0
             THEN NULL
-        WHEN (request.kind IN ('reshape', 'convert')) IS NOT TRUE THEN 'Its kind is unknown.'
+        WHEN (request.kind IN ('reshape', 'convert', 'place')) IS NOT TRUE
+            THEN 'Its kind is unknown.'
         WHEN request.kind = 'convert'
              AND NOT EXISTS (SELECT FROM prefixroute._rules r WHERE r.opclass = request.opclass)
             THEN 'Its rule does not exist.'
@@ -167,11 +169,21 @@ CREATE FUNCTION prefixroute._tables_of(request prefixroute._request) RETURNS reg
     SET search_path = pg_catalog, pg_temp
 AS $$
 BEGIN
-    RETURN CASE request.kind WHEN 'reshape' THEN prefixroute._group_of(request.tbl)
-                             WHEN 'override' THEN prefixroute._tables_of_rule(request.opclass)
-                             ELSE ARRAY[request.tbl::regclass] END;
+    RETURN CASE WHEN request.kind IN ('reshape', 'place') THEN prefixroute._group_of(request.tbl)
+                WHEN request.kind = 'override' THEN prefixroute._tables_of_rule(request.opclass)
+                ELSE ARRAY[request.tbl::regclass] END;
 END
 $$;
+
+-- Do other servers take part?  The mover in src/shard then does the job.
+CREATE FUNCTION prefixroute._spans_servers(requests prefixroute._request[]) RETURNS boolean
+    LANGUAGE sql STABLE STRICT PARALLEL RESTRICTED
+    RETURN EXISTS (
+        SELECT FROM unnest(requests) r
+         WHERE r.kind = 'place' OR r.kind IN ('reshape', 'override') AND EXISTS (
+                   SELECT FROM unnest(prefixroute._tables_of(r)) t
+                     JOIN pg_inherits i ON i.inhparent = t
+                     JOIN pg_foreign_table f ON f.ftrelid = i.inhrelid));
 
 -- The partitions that share a slot with one of these bounds, and have none of them.  Two
 -- bounds share a slot if their remainders agree modulo the greatest divisor of their moduli.

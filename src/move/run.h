@@ -42,6 +42,7 @@ typedef struct Mover
 #pragma GCC visibility push(hidden)
 
 /* concurrent.c */
+extern void set_mover_of_sharded_tables(const Mover *mover);
 extern void next_transaction(void);
 extern void wait_for_turn(Run *run, bool has_copy);
 extern void remove_scaffolding(Run *run);

@@ -3,6 +3,7 @@
 -- Protocol 1 dates from version 1.0, so its names start with an underscore.  Unlike other such
 -- names they must stay, with their arguments and results, down to the wording of the facts that
 -- two servers compare.  A change needs new functions and a new number in shard_protocols().
+-- Protocol 2 adds moves between servers: see part.sql.
 --
 --   here         _database_facts, _shard_facts, _ensure_schema,
 --                _copy_state, _subscribe, _unsubscribe
@@ -12,7 +13,7 @@
 
 CREATE FUNCTION prefixroute.shard_protocols() RETURNS integer[]
     LANGUAGE sql STABLE PARALLEL SAFE
-    RETURN ARRAY[1];
+    RETURN ARRAY[1, 2];
 COMMENT ON FUNCTION prefixroute.shard_protocols IS
     'the protocols by which a coordinator can use this database as a shard';
 

@@ -51,25 +51,42 @@ BEGIN
 END
 $$;
 
--- The CHECK marks the table as a shard's, and holds even if someone adds a partition there.
+-- An expression for the remainder of a row's key.  "qualifier" is empty, or such as "NEW.".
+CREATE FUNCTION prefixroute._remainder_sql(tbl regclass, qualifier text, modulus integer)
+    RETURNS text
+    LANGUAGE sql STABLE STRICT PARALLEL RESTRICTED
+    RETURN (SELECT format('prefixroute.hash_remainder(%s.%I(%s%I::text, 0::bigint), %s)',
+                          r.rule_schema::regnamespace, r.rule_name || '_hash', qualifier,
+                          r.key_column, modulus)
+              FROM prefixroute._routing(tbl) r);
+
+-- The CHECK that admits the rows of a server's partitions, or with NULL of this database's.  It
+-- marks the table as a shard's, and holds even if someone adds a partition there.
+CREATE FUNCTION prefixroute._shard_check_ddl(tbl regclass, server text) RETURNS text
+    LANGUAGE sql STABLE CALLED ON NULL INPUT PARALLEL RESTRICTED
+    SET search_path = pg_catalog, pg_temp
+    RETURN (
+        SELECT format('ALTER TABLE %s ADD CONSTRAINT prefixroute_shard '
+                      'CHECK (%s = ANY (%L::integer[]))',
+                      tbl, prefixroute._remainder_sql(tbl, '', coalesce(min(b.greatest), 1)),
+                      coalesce(array_agg(x ORDER BY x), '{}'))
+          FROM (SELECT *, max(modulus) OVER () AS greatest FROM prefixroute._bounds(tbl)) b,
+               generate_series(b.remainder, b.greatest - 1, b.modulus) x
+         WHERE b.server IS NOT DISTINCT FROM _shard_check_ddl.server);
+
 CREATE FUNCTION prefixroute._shard_ddl(tbl regclass, server text, has_rule boolean) RETURNS text
     LANGUAGE sql STABLE STRICT PARALLEL RESTRICTED
     SET search_path = pg_catalog, pg_temp
     RETURN (
-        WITH bounds AS MATERIALIZED (SELECT *, max(modulus) OVER () AS greatest FROM prefixroute._bounds(tbl)),
-             own AS (SELECT * FROM bounds b WHERE b.server = _shard_ddl.server)
         SELECT concat(
             CASE WHEN NOT has_rule
                  THEN format('SELECT prefixroute._ensure_schema(%L); SELECT prefixroute._create_rule(%L, %1$L, %3$L); ',
                              n.nspname, quote_ident(r.rule_name), prefixroute._current_body(tbl)) END,
             prefixroute._remote_table_ddl(tbl, quote_ident(r.key_column), true),
-            (SELECT format('ALTER TABLE %s ADD CONSTRAINT prefixroute_shard '
-                           'CHECK (prefixroute.hash_remainder(%I.%I(%I::text, 0::bigint), %s) = ANY (%L::integer[])); ',
-                           tbl, n.nspname, r.rule_name || '_hash', r.key_column, min(o.greatest), array_agg(x ORDER BY x))
-               FROM own o, generate_series(o.remainder, o.greatest - 1, o.modulus) x),
+            prefixroute._shard_check_ddl(tbl, server), '; ',
             (SELECT string_agg(format('CREATE TABLE %s PARTITION OF %s FOR VALUES WITH (MODULUS %s, REMAINDER %s)',
                                       (prefixroute._stored_name(o.partition)).qualified, tbl, o.modulus, o.remainder), '; ')
-               FROM own o))
+               FROM prefixroute._bounds(tbl) o WHERE o.server = _shard_ddl.server))
           FROM prefixroute._routing(tbl) r JOIN pg_namespace n ON n.oid = r.rule_schema);
 
 -- postgres_fdw sends a function to a server only if its extension is listed there.

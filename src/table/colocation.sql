@@ -33,3 +33,29 @@ CREATE FUNCTION prefixroute._group_of(tbl regclass) RETURNS regclass[]
         SELECT c.tbl FROM candidates c
          WHERE prefixroute._layout(c.tbl) = (SELECT prefixroute._layout(_group_of.tbl))
          ORDER BY 1));
+
+-- The prefixes of a column and of the key, as pg_get_expr() writes them.
+CREATE FUNCTION prefixroute._prefix_calls(tbl regclass, column_name name) RETURNS text[]
+    LANGUAGE sql STABLE STRICT PARALLEL RESTRICTED
+    SET search_path = pg_catalog, pg_temp
+    RETURN ARRAY(
+        SELECT format(CASE a.atttypid WHEN 'text'::regtype THEN '%s.%I(%I)'
+                                      ELSE '%s.%I((%I)::%s)' END,
+                      r.rule_schema::regnamespace, r.rule_name, a.attname, 'text'::regtype)
+          FROM prefixroute._routing(tbl) r,
+               unnest(ARRAY[column_name, r.key_column]) WITH ORDINALITY c (name, n)
+          JOIN pg_attribute a ON a.attrelid = _prefix_calls.tbl AND a.attname = c.name
+         ORDER BY c.n);
+
+-- The CHECK constraints that keep a column's prefix equal to the key's.
+CREATE FUNCTION prefixroute._same_prefix_checks(tbl regclass, column_name name)
+    RETURNS TABLE (conname name, convalidated boolean)
+    LANGUAGE sql STABLE STRICT PARALLEL RESTRICTED
+    SET search_path = pg_catalog, pg_temp
+BEGIN ATOMIC
+    SELECT k.conname, k.convalidated
+      FROM prefixroute._prefix_calls(tbl, column_name) calls, pg_constraint k
+     WHERE k.conrelid = tbl AND k.contype = 'c' AND NOT to_jsonb(k) @> '{"conenforced": false}'
+       AND pg_get_expr(k.conbin, k.conrelid) IN (format('(%s = %s)', calls[1], calls[2]),
+                                                 format('(%s = %s)', calls[2], calls[1]));
+END;

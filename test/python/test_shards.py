@@ -136,7 +136,8 @@ class Creation(ShardTestCase):
         shown = run("psql", "-XAt", "-v", "ON_ERROR_STOP=1", "--host", coordinator.dir, "app",
                     input=script)
         self.assertIn("west\nacme:order:1|10\n", shown)
-        self.assertEqual(len(re.findall("Remote SQL: .* JOIN .* GROUP BY", shown)), 16)
+        self.assertEqual(self.connect("app", coordinator).column(
+            "SELECT DISTINCT server FROM prefixroute._bounds('orders')"), [None])
 
     def test_no_overload_stands_in_for_the_rule(self):
         for session in [self.db, *self.shards.values()]:
