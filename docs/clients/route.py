@@ -1,6 +1,7 @@
 """Sends a key straight to its partition, with the map from prefixroute.routing_map().
 
-Usage: route.py TABLE KEY, with the PG* variables set for the coordinator.
+Usage: route.py TABLE [KEY...], with the PG* variables set for the coordinator.
+With no KEY, it reads one from each line of its input.
 """
 import sys
 
@@ -53,17 +54,42 @@ class Router:
         raise LookupError(f"no partition takes key {key!r}")
 
 
-def main(table, key):
-    with psycopg.connect() as coordinator:
-        [routing_map] = coordinator.execute(
-            "SELECT prefixroute.routing_map(%s)", [table]).fetchone()
-    partition = Router(routing_map).partition(key)
-    with psycopg.connect(**routing_map["servers"].get(partition["server"], {})) as shard:
-        query = SQL("SELECT to_jsonb(t.*)::text FROM {} t WHERE {} = {}").format(
-            Identifier(partition["schema"], partition["name"]),
-            Identifier(routing_map["key_column"]), key)
-        for [row] in shard.execute(query):
-            print(row)
+class Reader:
+    def __init__(self, table):
+        self.table = table
+        self.fetch_map()
+
+    def fetch_map(self):
+        with psycopg.connect() as coordinator:
+            [self.map] = coordinator.execute(
+                "SELECT prefixroute.routing_map(%s)", [self.table]).fetchone()
+        self.router = Router(self.map)
+
+    def read_by_map(self, key):
+        # On a shard, name the partition: the table there has no rows for a tenant that has left.
+        # On the coordinator, name the table, which finds the row wherever it is.
+        partition = self.router.partition(key)
+        source = (Identifier(partition["schema"], partition["name"]) if partition["server"]
+                  else SQL(self.map["table"]))
+        with psycopg.connect(**self.map["servers"].get(partition["server"], {})) as server:
+            query = SQL("SELECT to_jsonb(t.*)::text FROM {} t WHERE {} = {}").format(
+                source, Identifier(self.map["key_column"]), key)
+            return [row for [row] in server.execute(query)]
+
+    def read(self, key):
+        try:
+            return self.read_by_map(key)
+        except (psycopg.errors.UndefinedTable, psycopg.OperationalError):
+            # The partition has moved, or its server has been drained and is gone.
+            self.fetch_map()
+            return self.read_by_map(key)
+
+
+def main(table, *keys):
+    reader = Reader(table)
+    for key in keys or (line.rstrip("\n") for line in sys.stdin):
+        for row in reader.read(key):
+            print(row, flush=True)
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ import re
 import runpy
 import shutil
 import signal
+import subprocess
 import sys
 import time
 from functools import cache
@@ -130,6 +131,12 @@ class Routers(TestCase):
 
 
 class Examples(ShardTestCase):
+    def examples(self):
+        return [(sys.executable, EXAMPLES / "route.py"), ("node", node_folder() / "route.mjs")]
+
+    def environment(self):
+        return {**os.environ, "PGHOST": str(self.servers["coordinator"].dir), "PGDATABASE": "app"}
+
     def test_both_read_straight_from_the_shard(self):
         self.shard("orders")
         self.db("""CREATE TABLE "lo%cal" ("a key" text, n int)
@@ -146,11 +153,32 @@ class Examples(ShardTestCase):
         self.db("ALTER SERVER east OPTIONS (sslkey 'sesame')")
         self.assertNotIn("sesame", self.db.value("SELECT prefixroute.routing_map('orders')::text"))
 
-        env = {**os.environ, "PGHOST": str(self.servers["coordinator"].dir), "PGDATABASE": "app"}
-        for example in [(sys.executable, EXAMPLES / "route.py"),
-                        ("node", node_folder() / "route.mjs")]:
+        for example in self.examples():
             for table, key, row in cases:
-                self.assertEqual(json.loads(run(*example, table, key, env=env)), row)
+                self.assertEqual(json.loads(run(*example, table, key, env=self.environment())), row)
+
+    def test_both_follow_moves_from_an_old_map(self):
+        create_rule(self.db, "own")
+        self.db("""CREATE TABLE orders (key text PRIMARY KEY) PARTITION BY HASH (key own_ops);
+                   SELECT prefixroute.create_partitions('orders', 2),
+                          prefixroute.pin('own', 'a', 0);
+                   INSERT INTO orders VALUES ('a:1')""")
+        for move in ["SELECT prefixroute.pin('own', 'a', 1)",
+                     "CALL prefixroute.shard_table('orders', '{east, west}')",
+                     "CALL prefixroute.pin_concurrently('own', 'a', 0)",
+                     "CALL prefixroute.move_partition('orders_p2_0', 'west')"]:
+            clients = [subprocess.Popen([*example, "orders"], env=self.environment(), text=True,
+                                        stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+                       for example in self.examples()]
+            for client in clients:
+                self.addCleanup(client.kill)
+                print("a:1", file=client.stdin, flush=True)
+                self.assertEqual(client.stdout.readline(), '{"key": "a:1"}\n')
+            self.db(move)
+            if "move_partition" in move:
+                self.stop("east")
+            for client in clients:
+                self.assertEqual(client.communicate("a:1\n")[0], '{"key": "a:1"}\n', move)
 
 
 class PlainClients(TestCase):
