@@ -1,7 +1,7 @@
 """A prepared statement gives a plain table's answers, run after run, for tenant after tenant.
 
-Between the runs another session makes leaves differ, and moves rows.  RUNS and SEED in the
-environment set how many runs there are, and which.
+Between the runs another session makes leaves differ, and moves rows.  In the environment,
+RUNS and SEED set how many runs there are, and which, and RUNS_OF_EACH how many share a statement.
 """
 import os
 import random
@@ -14,7 +14,7 @@ import test_differential as base
 from queries import FAMILIES, Statement, literal
 
 RUNS = int(os.environ.get("RUNS", 5000))
-RUNS_OF_EACH = 10
+RUNS_OF_EACH = int(os.environ.get("RUNS_OF_EACH", 10))
 TENANTS = ["a", "A", "ab", "t1", "t10", "t2", "é", "zz"]
 
 # The first segment of a key, a pattern or a prefix.
@@ -110,8 +110,10 @@ class Binding(base.Differential):
         self.routed(f"{settings}; DEALLOCATE ALL; PREPARE q{types} AS {sql}")
         used = [table for table in self.tables[family] if table.name in sql]
 
+        answers = {}
         for run in range(RUNS_OF_EACH):
-            if rng.random() < 0.02:
+            if rng.random() < 0.2 / RUNS_OF_EACH:
+                answers.clear()
                 kind = rng.choice([self.change_leaf] * 3 + [self.move])
                 refused = self.db.sqlstate(kind(rng, rng.choice(used)))
                 outcomes[kind.__name__ + (" refused" if refused else "")] += 1
@@ -119,7 +121,10 @@ class Binding(base.Differential):
             parameters = [re.sub(FIRST_SEGMENT, rf"\g<1>{tenant}", value)
                           if value and tenant and rng.random() < 0.9 else value
                           for value in statement.parameters]
-            expected = self.run_prepared(self.plain, tenant, parameters, changed)
+            values = tenant, *parameters
+            if values not in answers:
+                answers[values] = self.run_prepared(self.plain, tenant, parameters, changed)
+            expected = answers[values]
             if isinstance(expected, tuple):
                 continue
             found = self.run_prepared(self.routed, tenant, parameters, changed)
@@ -135,5 +140,5 @@ class Binding(base.Differential):
             self.try_statement(number, outcomes)
         print(dict(outcomes), end=" ")
         self.assertGreater(outcomes["rows"], RUNS * 0.4, outcomes)
-        self.assertGreater(outcomes["change_leaf"], RUNS * 0.005, outcomes)
+        self.assertGreater(outcomes["change_leaf"], RUNS / RUNS_OF_EACH * 0.05, outcomes)
         self.assertGreater(outcomes["move"], 0, outcomes)
