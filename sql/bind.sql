@@ -107,6 +107,16 @@ SELECT * FROM run($$WITH c AS MATERIALIZED (SELECT o FROM orders o WHERE key ^@ 
                   $$'t1:', 't2:'$$, $$'t4:', 't1:o:1'$$);
 RESET enable_seqscan;
 
+-- Subqueries whose plans look like that of "(SELECT expression)", and one that is proved empty.
+SELECT * FROM run('SELECT * FROM orders WHERE key = (SELECT max(key) FROM orders WHERE key ^@ $1)',
+                  $$'t1:'$$, $$'t2:'$$);
+SELECT * FROM run($$SELECT * FROM orders WHERE key = (
+                        SELECT k FROM (SELECT) a LEFT JOIN (SELECT coalesce($1, '') k) b ON true)$$,
+                  $$'t1:o:1'$$, $$'t2:o:1'$$);
+SELECT arguments, rows
+  FROM run($$SELECT key FROM lines WHERE key LIKE $1 AND order_key IS NULL UNION SELECT 'x'$$,
+           $$'t1:%'$$, $$'t%'$$);
+
 -- Joins within a tenant; and with a table that is not bound, which must be read whole.
 SET enable_partitionwise_join = on;
 SET enable_partitionwise_aggregate = on;
@@ -161,6 +171,25 @@ BEGIN
 END $$;
 SELECT p, l.* FROM unnest('{t1:%, t2:%, t3%}'::text[]) p, last_two(p) l;
 
+-- WHERE CURRENT OF looks for each leaf in the cursor's plan.
+BEGIN;
+SET LOCAL app.key = 't2:o:1:1';
+DECLARE by_subselect CURSOR FOR SELECT key FROM lines WHERE key = (SELECT current_setting('app.key'));
+FETCH by_subselect;
+DELETE FROM lines WHERE CURRENT OF by_subselect RETURNING key;
+CREATE FUNCTION delete_current(k text) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    c CURSOR FOR SELECT FROM lines WHERE key = k FOR UPDATE;
+BEGIN
+    FOR line IN c LOOP
+        DELETE FROM lines WHERE CURRENT OF c;
+    END LOOP;
+END $$;
+SELECT test.sqlstate($$SELECT delete_current('t4:o:1:1')$$) IS NULL AS works \gset
+SET LOCAL prefixroute.enable_binding = off;
+SELECT test.sqlstate($$SELECT delete_current('t4:o:1:2')$$) IS NULL = :'works' AS as_in_core;
+ROLLBACK;
+
 -- EXPLAIN names the leaf and the index that are read, and so do parallel workers.
 PREPARE by_key AS SELECT tableoid::regclass::text FROM orders WHERE key = $1;
 SET enable_seqscan = off;
@@ -210,6 +239,22 @@ SELECT t, a.*, b.*
 SET app.tenant = 't1';
 WITH changed AS MATERIALIZED (SELECT set_config('app.tenant', 't2', true) AS tenant)
 SELECT (SELECT min(key) FROM lines WHERE changed.tenant IS NOT NULL) FROM changed;
+SELECT CASE WHEN (SELECT set_config('app.tenant', 't4', true)) <> ''
+            THEN (SELECT max(key) FROM lines) END;
+RESET ROLE;
+CREATE FUNCTION enter() RETURNS trigger LANGUAGE plpgsql
+AS $$ BEGIN PERFORM set_config('app.tenant', 't2', true); RETURN NULL; END $$;
+CREATE TRIGGER enter BEFORE UPDATE ON lines EXECUTE FUNCTION enter();
+SET ROLE regress_bind_web;
+WITH u AS (UPDATE lines SET order_key = order_key RETURNING key) SELECT min(key) FROM u;
+RESET ROLE;
+DROP TRIGGER enter ON lines;
+
+-- Where no one can foresee the change, the whole statement goes by the value at its start.
+CREATE FUNCTION sneak() RETURNS boolean LANGUAGE plpgsql STABLE
+AS $$ BEGIN RETURN set_config('app.tenant', 't2', true) <> ''; END $$;
+SET ROLE regress_bind_web;
+SELECT min(key) FROM lines WHERE sneak();
 RESET ROLE;
 
 -- A policy that lets an administrator through.  NULL keys are in the first partition.
@@ -224,7 +269,7 @@ SET ROLE regress_bind_web;
 PREPARE every_key AS SELECT count(*) FROM guarded;
 PREPARE null_key AS SELECT count(*) FROM guarded WHERE key IS NULL;
 SELECT t, a.*, b.answer AS null_keys
-  FROM unnest('{t1, admin, t2}'::text[]) t, set_config('app.tenant', t, true) s,
+  FROM unnest('{admin, t1, admin, t2}'::text[]) t, set_config('app.tenant', t, true) s,
        attempt('EXECUTE every_key' || left(s, 0)) a, attempt('EXECUTE null_key' || left(s, 0)) b;
 RESET ROLE;
 DROP TABLE guarded;
@@ -292,6 +337,18 @@ ALTER TABLE :t0 DROP CONSTRAINT own, ALTER a SET NOT NULL;
 UPDATE odd SET a = NULL WHERE key = 't2:1';
 SELECT * FROM run($$SELECT a FROM odd WHERE odd(key) = $1 AND a IS NULL$$, $$'t0'$$, $$'t2'$$);
 ALTER TABLE :t0 ALTER a DROP NOT NULL;
+
+-- A whole row has room for its leaf's dropped columns.
+CREATE TABLE whole (key text, b text) PARTITION BY HASH (key odd_ops);
+CREATE TABLE whole_0 (key text, gone integer, b text);
+CREATE TABLE whole_1 (key text, gone text, b text);
+INSERT INTO whole_0 VALUES ('t0:1', 1, 'b');
+INSERT INTO whole_1 VALUES ('t1:1', 'a dropped value', 'b');
+ALTER TABLE whole_0 DROP gone;
+ALTER TABLE whole_1 DROP gone;
+ALTER TABLE whole ATTACH PARTITION whole_0 FOR VALUES WITH (MODULUS 2, REMAINDER 0);
+ALTER TABLE whole ATTACH PARTITION whole_1 FOR VALUES WITH (MODULUS 2, REMAINDER 1);
+SELECT * FROM run('SELECT to_json(w)::text FROM whole w WHERE key = $1', $$'t0:1'$$, $$'t1:1'$$);
 
 -- With such leaves a session's first query is planned for them all.
 \c

@@ -40,6 +40,7 @@ static set_rel_pathlist_hook_type next_pathlist_hook;
 static create_upper_paths_hook_type next_upper_paths_hook;
 static ExecutorStart_hook_type next_executor_start_hook;
 static ExecutorRun_hook_type next_executor_run_hook;
+static ExecutorFinish_hook_type next_executor_finish_hook;
 static ProcessUtility_hook_type next_utility_hook;
 
 static PlannedStmt *
@@ -205,6 +206,19 @@ on_executor_run(QueryDesc *query, ScanDirection direction,
 }
 
 static void
+on_executor_finish(QueryDesc *query)
+{
+	bool pushed = push_replaced_snapshot(query);
+
+	if (next_executor_finish_hook)
+		next_executor_finish_hook(query);
+	else
+		standard_ExecutorFinish(query);
+	if (pushed)
+		PopActiveSnapshot();
+}
+
+static void
 on_utility(PlannedStmt *statement, const char *text, bool is_read_only,
 		   ProcessUtilityContext context, ParamListInfo params,
 		   QueryEnvironment *environment, DestReceiver *destination,
@@ -250,6 +264,7 @@ _PG_init(void)
 	colocated_init();
 	leaf_cache_init();
 	binding_init();
+	bind_plan_init();
 	reads_init();
 	transfer_init();
 
@@ -269,6 +284,8 @@ _PG_init(void)
 	ExecutorStart_hook = on_executor_start;
 	next_executor_run_hook = ExecutorRun_hook;
 	ExecutorRun_hook = on_executor_run;
+	next_executor_finish_hook = ExecutorFinish_hook;
+	ExecutorFinish_hook = on_executor_finish;
 	next_utility_hook = ProcessUtility_hook;
 	ProcessUtility_hook = on_utility;
 }

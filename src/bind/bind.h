@@ -28,21 +28,26 @@ typedef struct SelectorInput
 } SelectorInput;
 
 extern List *selector_make(PlannerInfo *root, const RoutedRel *routed, List *matches,
-						   bool infallible);
+						   bool infallible, List **subselects);
 extern List *selector_estimate(PlannerInfo *root, List *selector);
 extern int selector_run(List *selector, SelectorInput *input);
+
+/* subselect.c */
+extern Node *subselects_inline(PlannerInfo *root, Node *value, List **params);
+extern void subselects_run(QueryDesc *query, List *params);
 
 /* binding.c: what a plan records about one table that it scans through a model */
 typedef struct Binding
 {
 	Oid table;
 	Oid model;
-	int definition; /* this and the next three describe the model */
+	int definition; /* the model's, as are the size and the indexes; see Leaf */
 	int pages;
 	List *index_oids;
 	List *index_definitions;
 	List *selector;
-	Query *query; /* to plan afresh with; only a plan's first binding has it */
+	List *subselects; /* the Params whose InitPlans the selector relies on */
+	Query *query;	  /* to plan afresh with; only a plan's first binding has it */
 	int cursor_options;
 } Binding;
 
@@ -82,7 +87,7 @@ typedef struct Leaf
 {
 	Oid oid;
 	TransactionId xmin;		  /* of its row in pg_class */
-	TransactionId index_xmin; /* if valid, older transactions cannot use all indexes */
+	TransactionId index_xmin; /* of its newest index with indcheckxmin, if any */
 	int definition;			  /* of its columns, constraints and storage */
 	int pages;
 	int nindexes;
@@ -102,6 +107,7 @@ extern bool leaves_are_alike(PartitionDesc partitions, Oid model);
 
 /* plan.c */
 extern bool enable_binding;
+extern void bind_plan_init(void);
 extern PlannedStmt *bind_plan(planner_hook_type next, Query *query, const char *text,
 							  int cursor_options, ParamListInfo params);
 extern PlannedStmt *bind_plan_afresh(QueryDesc *run, const Binding *binding, int flags,
@@ -126,6 +132,10 @@ typedef struct BoundScan
 } BoundScan;
 
 extern Fit copy_plan_for_leaves(PlannedStmt *statement, BoundScan **by_relid);
+
+/* rewrite.c */
+extern bool is_after_snapshot(TransactionId committed, Snapshot snapshot);
+extern bool catch_up_with_rewrites(QueryDesc *query, const PlannedStmt *original);
 
 /* start.c */
 extern bool needs_binding(const PlannedStmt *statement);

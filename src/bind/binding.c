@@ -21,6 +21,7 @@ typedef enum BindingField
 	FIELD_INDEX_OIDS,
 	FIELD_INDEX_DEFINITIONS,
 	FIELD_SELECTOR,
+	FIELD_SUBSELECTS,
 	FIELD_QUERY
 } BindingField;
 
@@ -56,7 +57,8 @@ binding_write(Plan *subplan, const Binding *binding)
 		list_make3_int(binding->definition, binding->pages, binding->cursor_options),
 		binding->index_oids, binding->index_definitions, binding->selector);
 
-	((CustomScan *) subplan)->custom_private = lappend(fields, binding->query);
+	((CustomScan *) subplan)->custom_private =
+		list_concat(fields, list_make2(binding->subselects, binding->query));
 }
 
 Binding
@@ -74,6 +76,7 @@ binding_read(const Plan *subplan)
 					 .index_oids = list_nth(fields, FIELD_INDEX_OIDS),
 					 .index_definitions = list_nth(fields, FIELD_INDEX_DEFINITIONS),
 					 .selector = list_nth(fields, FIELD_SELECTOR),
+					 .subselects = list_nth(fields, FIELD_SUBSELECTS),
 					 .query = list_nth(fields, FIELD_QUERY)};
 }
 

@@ -82,7 +82,10 @@ number_of(List *definition)
 	return list_length(definitions) - 1;
 }
 
-/* A column's type and collation follow from its name, since they are the parent's. */
+/*
+ * A column's type and collation follow from its name, since they are the parent's.  A
+ * dropped column's layout does not, and a whole-row value is read by the model's.
+ */
 static List *
 table_definition(Relation table)
 {
@@ -96,8 +99,9 @@ table_definition(Relation table)
 		Form_pg_attribute column = TupleDescAttr(columns, i);
 
 		parts = lappend(parts, makeString(pstrdup(NameStr(column->attname))));
-		parts = lappend(parts, list_make2_int(column_is_not_null(columns, i + 1),
-											  column->attgenerated));
+		parts = lappend(parts, list_make4_int(column_is_not_null(columns, i + 1),
+											  column->attgenerated, column->attlen,
+											  column->attalign));
 	}
 	for (int i = 0; constraints && i < constraints->num_defval; i++)
 	{
@@ -209,7 +213,7 @@ leaf_describe(Oid oid)
 	if (!read_leaf(oid, fresh))
 		return NULL;
 
-	/* Our lock keeps it true for now, but the news of a later change is used up. */
+	/* An invalidation came while we read.  Our lock keeps it true, but only for now. */
 	if (generation != relation_generation)
 		return fresh;
 	indexes = MemoryContextAlloc(memory, fresh->nindexes * sizeof(LeafIndex));

@@ -15,9 +15,10 @@
 #include "nodes/nodeFuncs.h"
 #include "optimizer/cost.h"
 #include "optimizer/optimizer.h"
+#include "optimizer/paths.h"
 #include "storage/lmgr.h"
+#include "tcop/pquery.h"
 #include "tcop/tcopprot.h"
-#include "utils/partcache.h"
 #include "utils/plancache.h"
 
 #include "bind.h"
@@ -29,22 +30,32 @@ typedef enum Planning
 {
 	PLANNING_FIRST_QUERY, /* no call has come through our hook */
 	PLANNING_WITH_COPY,
+	PLANNING_CURSOR, /* with a copy too */
 	PLANNING_WITHOUT_MODELS
 } Planning;
 
 static Planning planning = PLANNING_FIRST_QUERY;
 
-/* Set while a query is planned afresh because no model will do. */
-static bool models_failed;
-
-static bool
-is_routed(Oid oid)
+/* Whether a query is being planned afresh, for one run. */
+typedef enum Afresh
 {
-	Relation table = table_open(oid, NoLock);
-	bool routed = is_rule_function(RelationGetPartitionKey(table)->partsupfunc);
+	AFRESH_NO,
+	AFRESH_WITH_MODELS,
+	AFRESH_WITHOUT_MODELS
+} Afresh;
 
-	table_close(table, NoLock);
-	return routed;
+static Afresh afresh = AFRESH_NO;
+
+/* Another extension may add nodes that cannot be bound, which a first query cannot
+ * afford. */
+static bool others_add_paths;
+
+/* Called before our own hooks are set. */
+void
+bind_plan_init(void)
+{
+	others_add_paths =
+		set_rel_pathlist_hook || set_join_pathlist_hook || create_upper_paths_hook;
 }
 
 static bool may_scan_routed_table(Query *query);
@@ -72,7 +83,7 @@ may_scan_routed_table(Query *query)
 		if (entry->rtekind == RTE_RELATION)
 		{
 			if (entry->relkind == RELKIND_PARTITIONED_TABLE && entry->inh &&
-				!is_inserted && is_routed(entry->relid))
+				!is_inserted && partitioned_by_rule(entry->relid))
 				return true;
 		}
 		else if (entry->rtekind == RTE_SUBQUERY)
@@ -113,7 +124,8 @@ params_are_constant(ParamListInfo params)
 static bool
 may_need_model(Query *query, ParamListInfo params)
 {
-	return enable_binding && may_scan_routed_table(query) && !models_failed &&
+	return enable_binding && may_scan_routed_table(query) &&
+		   afresh != AFRESH_WITHOUT_MODELS &&
 		   (query->hasSubLinks ||
 			(!params_are_constant(params) && has_param((Node *) query, NULL)) ||
 			contain_mutable_functions((Node *) query));
@@ -139,6 +151,10 @@ make_reusable(PlannedStmt *statement, Query *query, int cursor_options)
 		subplan = binding_of(statement, entry);
 		binding = binding_read(subplan);
 		entry->relid = binding.table;
+
+		/* Core lists the tables of a subquery that is proved empty twice. */
+		if (query == NULL)
+			continue;
 		binding.query = query;
 		binding.cursor_options = cursor_options;
 		binding_write(subplan, &binding);
@@ -152,10 +168,19 @@ bind_plan(planner_hook_type next, Query *query, const char *text, int cursor_opt
 		  ParamListInfo params)
 {
 	Query *copy = may_need_model(query, params) ? copyObject(query) : NULL;
-	Planning outer = planning == PLANNING_WITH_COPY ? planning : PLANNING_WITHOUT_MODELS;
+
+	/* Once a call has come through this hook, no query is the first again. */
+	Planning outer =
+		planning == PLANNING_FIRST_QUERY ? PLANNING_WITHOUT_MODELS : planning;
 	PlannedStmt *statement;
 
-	planning = copy ? PLANNING_WITH_COPY : PLANNING_WITHOUT_MODELS;
+	if (copy == NULL)
+		planning = PLANNING_WITHOUT_MODELS;
+	else
+		planning =
+			cursor_options & CURSOR_OPT_FAST_PLAN ? PLANNING_CURSOR : PLANNING_WITH_COPY;
+
+	/* Statements on other tables have nothing to restore, and so skip PG_TRY. */
 	if (planning == outer)
 		statement = next(query, text, cursor_options, params);
 	else
@@ -181,20 +206,20 @@ bind_plan_afresh(QueryDesc *run, const Binding *binding, int flags, bool may_bin
 {
 	Query *query = copyObject(binding->query);
 	int options = binding->cursor_options;
-	bool outer = models_failed;
+	Afresh outer = afresh;
 	PlannedStmt *statement;
 
 	/* A cursor was allowed to scroll if the old plan could. */
 	if (flags & EXEC_FLAG_BACKWARD)
 		options |= CURSOR_OPT_SCROLL;
-	models_failed = !may_bind;
+	afresh = may_bind ? AFRESH_WITH_MODELS : AFRESH_WITHOUT_MODELS;
 	PG_TRY();
 	{
 		statement = pg_plan_query(query, run->sourceText, options, run->params);
 	}
 	PG_FINALLY();
 	{
-		models_failed = outer;
+		afresh = outer;
 	}
 	PG_END_TRY();
 	return statement;
@@ -210,12 +235,25 @@ choose_model(PlannerInfo *root, const RoutedRel *routed, PartitionDesc partition
 	List *estimate = selector_estimate(root, selector);
 	int partition = estimate ? selector_run(estimate, &input) : NO_PARTITION;
 
-	if (partition == MANY_PARTITIONS)
+	/* A plan that is kept may serve an administrator now, and single tenants later. */
+	if (partition == MANY_PARTITIONS && afresh != AFRESH_NO)
 		return NO_PARTITION;
-	if (partition == NO_PARTITION)
+	if (partition < 0)
 		return largest_free_leaf(partitions, mode);
 	LockRelationOid(partitions->oids[partition], mode);
 	return leaf_describe(partitions->oids[partition]) ? partition : NO_PARTITION;
+}
+
+/*
+ * WHERE CURRENT OF needs every leaf that its own statement scans in the cursor's plan.
+ * Core keeps them there for FOR UPDATE, and where it prunes by an InitPlan, so we must
+ * too.  A first query can be a cursor's if it is planned within another statement.
+ */
+static bool
+may_be_cursor(void)
+{
+	return planning == PLANNING_FIRST_QUERY ? ActivePortal != NULL
+											: planning == PLANNING_CURSOR;
 }
 
 /*
@@ -235,17 +273,17 @@ bind_table(PlannerInfo *root, const RoutedRel *routed, List *matches)
 	if (!enable_binding || planning == PLANNING_WITHOUT_MODELS ||
 		routed->rel->nparts < 2 || routed->rel->reloptkind != RELOPT_BASEREL)
 		return false;
-	binding.selector = selector_make(root, routed, matches, false);
+
+	/* Discard the session's plans, this one too, so that the next has the copy. */
+	if (is_first && selector_make(root, routed, matches, false, &(List *){NIL}) != NIL)
+		ResetPlanCache();
+	if ((is_first && others_add_paths) ||
+		(may_be_cursor() && root->parse->rowMarks != NIL))
+		return false;
+	binding.selector = selector_make(root, routed, matches, is_first,
+									 may_be_cursor() ? NULL : &binding.subselects);
 	if (binding.selector == NIL)
 		return false;
-	if (is_first)
-	{
-		/* If this plan is kept, its next use replaces it with one that has the copy. */
-		ResetPlanCache();
-		binding.selector = selector_make(root, routed, matches, true);
-		if (binding.selector == NIL)
-			return false;
-	}
 
 	table = table_open(entry->relid, NoLock);
 	partitions = PartitionDirectoryLookup(root->glob->partition_directory, table);

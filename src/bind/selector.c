@@ -1,7 +1,6 @@
 /*
  * selector.c
- *		Works out the one partition that a table's conditions leave, as a statement
- *starts.
+ *		Works out the one partition that a table's conditions leave.
  *
  * A selector is a Match (planner/match.h) in the form of nested Lists, which core
  * can copy along with the plan.  It has only values that can be computed before
@@ -15,7 +14,6 @@
 #include "executor/executor.h"
 #include "miscadmin.h"
 #include "nodes/nodeFuncs.h"
-#include "optimizer/clauses.h"
 #include "optimizer/optimizer.h"
 #include "optimizer/planmain.h"
 #include "partitioning/partbounds.h"
@@ -31,60 +29,14 @@ typedef enum PredicateField
 	FIELD_UPPER
 } PredicateField;
 
-/* The expression of the "(SELECT expression)" that sets a Param, or NULL. */
-static Node *
-initplan_expression(PlannerInfo *root, const Param *param)
-{
-	ListCell *cell;
-
-	foreach(cell, root->init_plans)
-	{
-		SubPlan *link = lfirst(cell);
-		Plan *plan = planner_subplan_get_plan(root, link);
-
-		if (link->subLinkType != EXPR_SUBLINK ||
-			!list_member_int(link->setParam, param->paramid))
-			continue;
-		if (!IsA(plan, Result) || plan->lefttree || plan->qual ||
-			((Result *) plan)->resconstantqual || list_length(plan->targetlist) != 1)
-			return NULL;
-		return (Node *) linitial_node(TargetEntry, plan->targetlist)->expr;
-	}
-	return root->parent_root ? initplan_expression(root->parent_root, param) : NULL;
-}
-
-static Node *
-inline_initplans(Node *node, void *root)
-{
-	Node *expression = NULL;
-
-	if (node && IsA(node, Param) && ((Param *) node)->paramkind == PARAM_EXEC)
-		expression = initplan_expression(root, (Param *) node);
-	return expression ? expression
-					  : expression_tree_mutator(node, inline_initplans, root);
-}
-
-/*
- * An InitPlan runs when it is first needed.  By then a volatile function, such as
- * set_config(), may have changed what current_setting() returns.
- */
-static bool
-may_change_settings(PlannerInfo *root)
-{
-	while (root->parent_root)
-		root = root->parent_root;
-	return contain_volatile_functions_not_nextval((Node *) root->parse);
-}
-
 /* Rewrites a value, if any, for use before the executor starts; false if it cannot be. */
 static bool
-make_early(PlannerInfo *root, Node **value)
+make_early(PlannerInfo *root, Node **value, List **subselects)
 {
 	if (has_exec_param(*value, NULL))
 	{
-		*value = inline_initplans(*value, root);
-		if (has_exec_param(*value, NULL) || contain_volatile_functions(*value) ||
-			may_change_settings(root))
+		if (subselects == NULL ||
+			(*value = subselects_inline(root, *value, subselects)) == NULL)
 			return false;
 	}
 
@@ -96,7 +48,7 @@ make_early(PlannerInfo *root, Node **value)
 
 /* Returns NIL for a match that could select any partition. */
 static List *
-selector_of_match(PlannerInfo *root, const Match *match)
+selector_of_match(PlannerInfo *root, const Match *match, List **subselects)
 {
 	List *selector = list_make1(makeInteger((int) match->kind));
 	Node *value = (Node *) match->value;
@@ -106,7 +58,8 @@ selector_of_match(PlannerInfo *root, const Match *match)
 	check_stack_depth();
 	if (match->kind == MATCH_PREDICATE)
 	{
-		if (!make_early(root, &value) || !make_early(root, &upper))
+		if (!make_early(root, &value, subselects) ||
+			!make_early(root, &upper, subselects))
 			return NIL;
 		return list_concat(
 			selector,
@@ -115,7 +68,7 @@ selector_of_match(PlannerInfo *root, const Match *match)
 	}
 	foreach(cell, match->args)
 	{
-		List *argument = selector_of_match(root, lfirst(cell));
+		List *argument = selector_of_match(root, lfirst(cell), subselects);
 
 		if (argument != NIL)
 			selector = lappend(selector, argument);
@@ -128,10 +81,12 @@ selector_of_match(PlannerInfo *root, const Match *match)
 /*
  * Returns NIL if the table's conditions give no selector, or none that is of use:
  * constants are for the planner to prune by.  One that is "infallible" never
- * selects several partitions, whatever its values are.
+ * selects several partitions, whatever its values are.  "subselects" gets the Params
+ * whose InitPlans the selector relies on; if it is NULL, it may rely on none.
  */
 List *
-selector_make(PlannerInfo *root, const RoutedRel *routed, List *matches, bool infallible)
+selector_make(PlannerInfo *root, const RoutedRel *routed, List *matches, bool infallible,
+			  List **subselects)
 {
 	Match all = {.kind = MATCH_AND};
 	ListCell *cell;
@@ -146,7 +101,7 @@ selector_make(PlannerInfo *root, const RoutedRel *routed, List *matches, bool in
 			  predicate_max_slots(&routed->probe->rule, &match->predicate) == 1)))
 			all.args = lappend(all.args, match);
 	}
-	return all.args ? selector_of_match(root, &all) : NIL;
+	return all.args ? selector_of_match(root, &all, subselects) : NIL;
 }
 
 static MatchKind

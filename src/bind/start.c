@@ -8,7 +8,6 @@
 #include "postgres.h"
 
 #include "access/table.h"
-#include "access/xact.h"
 #include "executor/executor.h"
 #include "storage/lmgr.h"
 #include "utils/memutils.h"
@@ -29,8 +28,9 @@ typedef struct Start
 	PlannedStmt *original;
 	int flags;
 	SelectorInput input;
-	const Binding *first; /* the one that has the query */
-	bool leaf_is_recent;  /* some leaf was altered after the snapshot was taken */
+	const Binding *first;  /* the one that has the query */
+	List *subselects;	   /* of all the bindings of the plan that is to run */
+	bool may_be_rewritten; /* some leaf, since the snapshot was taken */
 	MemoryContextCallback cleanup;
 } Start;
 
@@ -58,7 +58,7 @@ select_leaf(Start *start, const Binding *binding)
 	return leaf;
 }
 
-/* Taking a lock reads the news of other sessions' DDL, which may change the choice. */
+/* Taking a lock accepts invalidation messages, which may change the choice. */
 static const Leaf *
 lock_leaf(Start *start, const Binding *binding, LOCKMODE mode)
 {
@@ -87,7 +87,6 @@ bind_scan(Start *start, BoundScan *scan, LOCKMODE mode)
 {
 	const Binding *binding = &scan->binding;
 	const Leaf *leaf = lock_leaf(start, binding, mode);
-	Snapshot snapshot = start->query->snapshot;
 	ListCell *cell;
 
 	if (!leaf_can_stand_in(leaf, binding))
@@ -97,9 +96,9 @@ bind_scan(Start *start, BoundScan *scan, LOCKMODE mode)
 	scan->indexes = palloc(list_length(binding->index_oids) * sizeof(Oid));
 	foreach(cell, binding->index_definitions)
 		scan->indexes[foreach_current_index(cell)] = leaf_index(leaf, lfirst_int(cell));
-	start->leaf_is_recent |= snapshot && IsMVCCSnapshot(snapshot) &&
-							 XidInMVCCSnapshot(leaf->xmin, snapshot) &&
-							 !TransactionIdIsCurrentTransactionId(leaf->xmin);
+	start->may_be_rewritten |= is_after_snapshot(leaf->xmin, start->query->snapshot);
+	if (binding->subselects != NIL)
+		start->subselects = list_concat(start->subselects, binding->subselects);
 
 	/* An index that the model lacks may make for a far better plan. */
 	for (int i = 0; i < leaf->nindexes; i++)
@@ -123,6 +122,7 @@ bind_statement(Start *start, const PlannedStmt *statement)
 	Fit plan_fit;
 	ListCell *cell;
 
+	start->subselects = NIL;
 	*copy = *statement;
 	copy->rtable = list_copy(statement->rtable);
 	foreach(cell, copy->rtable)
@@ -152,12 +152,28 @@ bind_statement(Start *start, const PlannedStmt *statement)
 	return Max(fit, plan_fit);
 }
 
+/* A plan that was stored as text has lost its entries' binding numbers. */
+static bool
+has_binding_with_query(const PlannedStmt *statement)
+{
+	ListCell *cell;
+
+	foreach(cell, statement->subplans)
+	{
+		if (is_binding(lfirst(cell)) && binding_read(lfirst(cell)).query)
+			return true;
+	}
+	return false;
+}
+
 static void
 bind_or_plan_afresh(Start *start)
 {
 	Fit fit = bind_statement(start, start->original);
 	const Binding *first = start->first;
 
+	if (first == NULL && has_binding_with_query(start->original))
+		elog(ERROR, "plan has lost the numbers of its bindings");
 	if (fit == FIT_GOOD || (fit == FIT_POOR && first == NULL))
 		return;
 	if (first == NULL)
@@ -165,29 +181,12 @@ bind_or_plan_afresh(Start *start)
 				errmsg("a partition has changed since this statement was planned"),
 				errhint("The transaction might succeed if retried."));
 
-	/* Now that the values are known, each leaf can be its own model. */
+	/* Parameters are constants now.  A stable function's leaf can be its own model. */
+	start->may_be_rewritten = true;
 	if (bind_statement(start, bind_plan_afresh(start->query, first, start->flags,
 											   true)) == FIT_WRONG)
-		start->query->plannedstmt =
-			bind_plan_afresh(start->query, first, start->flags, false);
-}
-
-/*
- * In READ COMMITTED, core locks a statement's leaves and then takes its snapshot.  We
- * lock later, and to a snapshot from before a TRUNCATE or a rewrite the leaf would seem
- * empty.  A snapshot that is shared with an outer query must stay, as it does in core.
- */
-static bool
-take_later_snapshot(Start *start)
-{
-	QueryDesc *query = start->query;
-
-	if (!start->leaf_is_recent || IsolationUsesXactSnapshot() || IsInParallelMode() ||
-		(query->snapshot->regd_count > 1 && !is_execute_command(start->original)))
-		return false;
-	replace_snapshot(query);
-	start->leaf_is_recent = false;
-	return true;
+		(void) bind_statement(start,
+							  bind_plan_afresh(start->query, first, start->flags, false));
 }
 
 static void
@@ -232,12 +231,20 @@ bind_and_start(QueryDesc *query, int flags, ExecutorStart_hook_type next)
 		bind_or_plan_afresh(start);
 		if (pushed)
 			PopActiveSnapshot();
-	} while (take_later_snapshot(start));
+	} while (start->may_be_rewritten && catch_up_with_rewrites(query, start->original));
 	if (start->input.expressions)
 		FreeExprContext(start->input.expressions, true);
 	MemoryContextSwitchTo(caller);
 
 	next(query, flags);
+	if (start->subselects != NIL && !(flags & EXEC_FLAG_EXPLAIN_ONLY))
+	{
+		bool pushed = push_replaced_snapshot(query);
+
+		subselects_run(query, start->subselects);
+		if (pushed)
+			PopActiveSnapshot();
+	}
 
 	/* The caller's memory can outlive many runs, as in an SQL function. */
 	MemoryContextSetParent(memory, query->estate->es_query_cxt);

@@ -15,7 +15,10 @@
 
 static bool any_replaced;
 
-/* An EXECUTE command takes its snapshot before it waits for its query's locks. */
+/*
+ * Is it being started in the hidden portal of an EXECUTE command?  That command takes
+ * its snapshot before it waits for its query's locks.
+ */
 bool
 is_execute_command(const PlannedStmt *statement)
 {

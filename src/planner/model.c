@@ -17,7 +17,7 @@ typedef struct ModelBounds
 {
 	PartitionBoundInfoData bounds;
 	int model;
-	RestrictInfo *trigger;
+	RestrictInfo *always_true;
 } ModelBounds;
 
 /* Real hash bounds have a datum for each partition. */
@@ -26,17 +26,6 @@ has_model(const RelOptInfo *rel)
 {
 	return rel->boundinfo && rel->boundinfo->strategy == PARTITION_STRATEGY_HASH &&
 		   rel->boundinfo->ndatums == 0;
-}
-
-static Expr *
-null_test(Var *key, NullTestType type)
-{
-	NullTest *test = makeNode(NullTest);
-
-	test->arg = (Expr *) key;
-	test->nulltesttype = type;
-	test->location = -1;
-	return (Expr *) test;
 }
 
 /*
@@ -48,10 +37,10 @@ model_impose(PlannerInfo *root, const RoutedRel *routed, int partition)
 {
 	ModelBounds *model = palloc0(sizeof(ModelBounds));
 	RelOptInfo *rel = routed->rel;
-	List *either =
-		list_make2(null_test(routed->key, IS_NULL), null_test(routed->key, IS_NOT_NULL));
+	List *either = list_make2(make_null_test((Expr *) routed->key, IS_NULL),
+							  make_null_test((Expr *) routed->key, IS_NOT_NULL));
 
-	model->trigger = make_clause_info(root, make_orclause(either), 0);
+	model->always_true = make_clause_info(root, make_orclause(either), 0);
 	model->model = partition;
 	model->bounds = (PartitionBoundInfoData){.strategy = PARTITION_STRATEGY_HASH,
 											 .nindexes = 1,
@@ -59,7 +48,7 @@ model_impose(PlannerInfo *root, const RoutedRel *routed, int partition)
 											 .null_index = -1,
 											 .default_index = -1};
 	rel->boundinfo = &model->bounds;
-	rel->baserestrictinfo = lappend(rel->baserestrictinfo, model->trigger);
+	rel->baserestrictinfo = lappend(rel->baserestrictinfo, model->always_true);
 }
 
 /* Called for any parent, before a child inherits its restrictions. */
@@ -72,7 +61,7 @@ model_found(RelOptInfo *rel)
 		return;
 	if (!bms_equal(rel->live_parts, bms_make_singleton(model->model)))
 		elog(ERROR, "pruning left other partitions than the model");
-	rel->baserestrictinfo = list_delete_ptr(rel->baserestrictinfo, model->trigger);
+	rel->baserestrictinfo = list_delete_ptr(rel->baserestrictinfo, model->always_true);
 }
 
 /* A join by partition, or pruning at run time, would go by the model's own bounds. */
@@ -84,8 +73,9 @@ hide_partitioning(RelOptInfo *rel)
 }
 
 /*
- * Called once the table has its paths.  Core has a scan compute the output columns only
- * while the table is partitioned, so a query of that table alone hides it later.
+ * Called once the table has its paths.  In a query of that table alone, core pushes the
+ * output columns down to the leaf's scan, but only if the table still looks partitioned.
+ * That saves a plan node, so such a query waits for model_query_planned().
  */
 void
 model_paths_built(PlannerInfo *root, RelOptInfo *rel)

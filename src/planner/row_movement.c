@@ -14,32 +14,25 @@
  */
 #include "postgres.h"
 
-#include "access/table.h"
 #include "catalog/pg_class.h"
-#include "utils/partcache.h"
 
 #include "planner.h"
 
 static bool
 has_routed_table(PlannedStmt *statement)
 {
-	bool found = false;
 	ListCell *cell;
 
 	foreach(cell, statement->rtable)
 	{
 		RangeTblEntry *entry = lfirst(cell);
-		Relation table;
 
-		if (entry->rtekind != RTE_RELATION || entry->relkind != RELKIND_PARTITIONED_TABLE)
-			continue;
-		table = table_open(entry->relid, NoLock);
-		found = is_rule_function(RelationGetPartitionKey(table)->partsupfunc);
-		table_close(table, NoLock);
-		if (found)
-			break;
+		if (entry->rtekind == RTE_RELATION &&
+			entry->relkind == RELKIND_PARTITIONED_TABLE &&
+			partitioned_by_rule(entry->relid))
+			return true;
 	}
-	return found;
+	return false;
 }
 
 static Bitmapset *

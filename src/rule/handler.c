@@ -8,7 +8,9 @@
  */
 #include "postgres.h"
 
+#include "access/table.h"
 #include "utils/lsyscache.h"
+#include "utils/partcache.h"
 
 #include "route.h"
 #include "rule.h"
@@ -80,6 +82,17 @@ bool
 is_rule_function(const FmgrInfo *support)
 {
 	return support->fn_addr == prefixroute_handler;
+}
+
+/* Is this partitioned table, which the caller has locked, routed by a rule? */
+bool
+partitioned_by_rule(Oid oid)
+{
+	Relation table = table_open(oid, NoLock);
+	bool routed = is_rule_function(RelationGetPartitionKey(table)->partsupfunc);
+
+	table_close(table, NoLock);
+	return routed;
 }
 
 /* Returns the rule behind a partition key's support function, if it is ours. */

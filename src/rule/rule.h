@@ -53,6 +53,7 @@ extern void rule_parse(const char *body, Rule *rule);
 
 /* handler.c */
 extern bool is_rule_function(const FmgrInfo *support);
+extern bool partitioned_by_rule(Oid oid);
 extern RuleFunction *rule_of_support_function(const FmgrInfo *support);
 
 #pragma GCC visibility pop
