@@ -107,7 +107,8 @@ class Differential(TestCase):
               CREATE TABLE ids (id int PRIMARY KEY); INSERT INTO ids VALUES (0), (1), (2), (3);
               CREATE FUNCTION stable(t text) RETURNS text STABLE PARALLEL SAFE LANGUAGE plpgsql
                   AS 'BEGIN RETURN t; END';
-              SET jit = off; SET parallel_setup_cost = 0; SET parallel_tuple_cost = 0;
+              SET jit = off; SET max_parallel_maintenance_workers = 0;
+              SET parallel_setup_cost = 0; SET parallel_tuple_cost = 0;
               SET min_parallel_table_scan_size = 0; SET min_parallel_index_scan_size = 0""")
         has_icu = db.sqlstate("CREATE COLLATION english (provider = icu, locale = 'en')") is None
         self.collations = ['"C"']
