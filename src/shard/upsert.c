@@ -2,9 +2,8 @@
  * upsert.c
  *		INSERT ... ON CONFLICT, with a target, for one foreign partition.
  *
- * postgres_fdw runs whatever SQL it is given for a modification, on its own connection
- * and in its own transaction.  Core has computed the row, with its defaults, and goes on
- * to RETURNING with what we hand back.
+ * Core has computed the row, with its defaults, and goes on to RETURNING with what we
+ * hand back.
  *
  * Where it can, the shard gets the whole ON CONFLICT clause.  That will not do if a
  * policy or a trigger here must see the old row, or an expression cannot be sent.  Then
@@ -32,6 +31,7 @@
 #include "common/compat.h"
 #include "deparse.h"
 #include "planner/planner.h"
+#include "send.h"
 #include "shard.h"
 #include "upsert.h"
 
@@ -43,10 +43,9 @@ typedef struct Fingerprint
 
 struct Upsert
 {
-	ModifyTableState *modify;
+	Destination to;
 	ModifyTable *plan;
 	ResultRelInfo *leaf;
-	FdwRoutine *fdw;
 	char *name;	   /* on the shard */
 	List *columns; /* the leaf's, by number */
 	List *target;  /* those of the conflict's index */
@@ -54,7 +53,8 @@ struct Upsert
 	bool nulls_conflict;
 	HTAB *affected; /* Fingerprints, for DO UPDATE */
 
-	ResultRelInfo *insert;
+	RowStatement proposal;
+	ResultRelInfo *insert; /* the same, prepared; NULL if there is only one row */
 
 	/* For going step by step. */
 	ResultRelInfo *lock;
@@ -164,40 +164,11 @@ read_target(Upsert *upsert)
 	index_close(index, NoLock);
 }
 
-/*
- * Has postgres_fdw take a statement whose parameters are some columns of a row, after
- * the ctid for an UPDATE.  What it returns, if anything, is the row and its ctid.
- * "values_end" is where the rows of a batch go.
- */
-static ResultRelInfo *
-begin_statement(Upsert *upsert, CmdType type, char *sql, List *parameters, int values_end,
-				bool returns_row)
+/* Has a statement return the row and its ctid. */
+static List *
+returned_columns(const Upsert *upsert)
 {
-	ResultRelInfo *statement = makeNode(ResultRelInfo);
-	ModifyTableState modify = *upsert->modify;
-	Plan source_plan = {0};
-	PlanState source = {.plan = &source_plan};
-	List *returned = NIL;
-
-	if (returns_row)
-		returned =
-			lappend_int(list_copy(upsert->columns), SelfItemPointerAttributeNumber);
-	source_plan.targetlist = list_make1(makeTargetEntry(NULL, 1, "ctid", true));
-	modify.operation = type;
-	outerPlanState(&modify) = &source;
-
-	/* The parent's entry says whose user mapping applies. */
-	statement->ri_RelationDesc = upsert->leaf->ri_RelationDesc;
-	statement->ri_RootResultRelInfo = modify.rootResultRelInfo;
-	statement->ri_RangeTableIndex = modify.rootResultRelInfo->ri_RangeTableIndex;
-
-	/* In the order of postgres_fdw's FdwModifyPrivateIndex. */
-	upsert->fdw->BeginForeignModify(&modify, statement,
-									list_make5(makeString(sql), parameters,
-											   makeInteger(values_end),
-											   makeBoolean(returns_row), returned),
-									0, 0);
-	return statement;
+	return lappend_int(list_copy(upsert->columns), SelfItemPointerAttributeNumber);
 }
 
 static char *
@@ -206,21 +177,27 @@ returning_sql(const Upsert *upsert)
 	return psprintf("%s, ctid", column_list(upsert, upsert->columns));
 }
 
-static void
-begin_insert(Upsert *upsert, const char *action)
+static RowStatement
+insert_statement(const Upsert *upsert, const char *action)
 {
 	const ResultRelInfo *leaf = upsert->leaf;
-	bool returns_row = leaf->ri_projectReturning || leaf->ri_WithCheckOptions != NIL ||
-					   upsert->has_after_insert_trigger;
 	char *head = psprintf("INSERT INTO %s AS existing (%s) VALUES (%s)", upsert->name,
 						  column_list(upsert, upsert->columns), value_list(upsert, 1));
-	char *sql = psprintf("%s ON CONFLICT (%s) DO %s%s%s", head,
-						 column_list(upsert, upsert->target), action,
-						 returns_row ? " RETURNING " : "",
-						 returns_row ? returning_sql(upsert) : "");
+	RowStatement insert = {
+		.type = CMD_INSERT,
+		.sql = psprintf("%s ON CONFLICT (%s) DO %s", head,
+						column_list(upsert, upsert->target), action),
+		.parameters = upsert->columns,
+		.values_end = (int) strlen(head),
+	};
 
-	upsert->insert = begin_statement(upsert, CMD_INSERT, sql, upsert->columns,
-									 (int) strlen(head), returns_row);
+	if (leaf->ri_projectReturning || leaf->ri_WithCheckOptions != NIL ||
+		upsert->has_after_insert_trigger)
+	{
+		insert.sql = psprintf("%s RETURNING %s", insert.sql, returning_sql(upsert));
+		insert.returned = returned_columns(upsert);
+	}
+	return insert;
 }
 
 static bool
@@ -234,7 +211,7 @@ coordinator_must_see_update(const Upsert *upsert)
 		if (lfirst_node(WithCheckOption, cell)->kind != WCO_VIEW_CHECK)
 			return true;
 	}
-	return upsert->modify->mt_oc_transition_capture != NULL ||
+	return upsert->to.modify->mt_oc_transition_capture != NULL ||
 		   (triggers &&
 			(triggers->trig_update_before_row || triggers->trig_update_after_row ||
 			 triggers->trig_insert_after_row));
@@ -245,10 +222,10 @@ static char *
 update_action(Upsert *upsert)
 {
 	const ModifyTable *plan = upsert->plan;
-	ResultRelInfo *parent = upsert->modify->rootResultRelInfo;
+	ResultRelInfo *parent = upsert->to.modify->rootResultRelInfo;
 	Oid table = RelationGetRelid(parent->ri_RelationDesc);
 	Oid leaf = RelationGetRelid(upsert->leaf->ri_RelationDesc);
-	Deparser deparser = {.evaluator = &upsert->modify->ps};
+	Deparser deparser = {.evaluator = &upsert->to.modify->ps};
 	StringInfoData sql;
 	ListCell *cell;
 
@@ -284,9 +261,9 @@ update_action(Upsert *upsert)
 static void
 begin_steps(Upsert *upsert)
 {
-	EState *estate = upsert->modify->ps.state;
+	EState *estate = upsert->to.modify->ps.state;
 	TupleDesc parent =
-		RelationGetDescr(upsert->modify->rootResultRelInfo->ri_RelationDesc);
+		RelationGetDescr(upsert->to.modify->rootResultRelInfo->ri_RelationDesc);
 	TupleDesc ctid = CreateTemplateTupleDesc(1);
 	StringInfoData lock;
 	ListCell *cell;
@@ -298,14 +275,22 @@ begin_steps(Upsert *upsert)
 						 foreach_current_index(cell) > 0 ? "AND" : "WHERE",
 						 (char *) lfirst(cell));
 	appendStringInfoString(&lock, " FOR NO KEY UPDATE");
-	upsert->lock =
-		begin_statement(upsert, CMD_INSERT, lock.data, upsert->target, 0, true);
-	upsert->update = begin_statement(
-		upsert, CMD_UPDATE,
-		psprintf("UPDATE %s SET (%s) = ROW(%s) WHERE ctid = $1 RETURNING %s",
-				 upsert->name, column_list(upsert, upsert->columns),
-				 value_list(upsert, 2), returning_sql(upsert)),
-		upsert->columns, 0, true);
+	upsert->lock = send_prepare(&upsert->to, &(RowStatement){
+												 .type = CMD_INSERT,
+												 .sql = lock.data,
+												 .parameters = upsert->target,
+												 .returned = returned_columns(upsert),
+											 });
+	upsert->update = send_prepare(
+		&upsert->to,
+		&(RowStatement){
+			.type = CMD_UPDATE,
+			.sql = psprintf("UPDATE %s SET (%s) = ROW(%s) WHERE ctid = $1 RETURNING %s",
+							upsert->name, column_list(upsert, upsert->columns),
+							value_list(upsert, 2), returning_sql(upsert)),
+			.parameters = upsert->columns,
+			.returned = returned_columns(upsert),
+		});
 
 	TupleDescInitEntry(ctid, 1, NULL, TIDOID, -1, 0);
 	upsert->ctid = ExecInitExtraTupleSlot(estate, ctid, &TTSOpsVirtual);
@@ -325,13 +310,14 @@ upsert_begin(ModifyTableState *modify, ResultRelInfo *leaf, FdwRoutine *fdw)
 	HASHCTL options = {.keysize = sizeof(Fingerprint),
 					   .entrysize = sizeof(Fingerprint),
 					   .hcxt = CurrentMemoryContext};
+	const Plan *source = outerPlan(modify->ps.plan);
+	bool has_one_row = IsA(source, Result) && outerPlan(source) == NULL;
 	const char *action = "NOTHING";
 
 	*upsert = (Upsert){
-		.modify = modify,
+		.to = {modify, leaf->ri_RelationDesc, fdw},
 		.plan = (ModifyTable *) modify->ps.plan,
 		.leaf = leaf,
-		.fdw = fdw,
 		.has_after_insert_trigger =
 			leaf->ri_TrigDesc && leaf->ri_TrigDesc->trig_insert_after_row,
 	};
@@ -348,15 +334,20 @@ upsert_begin(ModifyTableState *modify, ResultRelInfo *leaf, FdwRoutine *fdw)
 	{
 		if (leaf->ri_projectReturning && returns_old_row(leaf->ri_projectReturning))
 			refuse(upsert, "RETURNING refers to the old row.");
-		upsert->affected = hash_create("prefixroute upsert", 16, &options,
-									   HASH_ELEM | HASH_BLOBS | HASH_CONTEXT);
+		if (!has_one_row)
+			upsert->affected = hash_create("prefixroute upsert", 16, &options,
+										   HASH_ELEM | HASH_BLOBS | HASH_CONTEXT);
 		if ((action = update_action(upsert)) == NULL)
 		{
 			action = "NOTHING";
 			begin_steps(upsert);
 		}
 	}
-	begin_insert(upsert, action);
+	upsert->proposal = insert_statement(upsert, action);
+	if (has_one_row)
+		leaf->ri_BatchSize = 1;
+	else
+		upsert->insert = send_prepare(&upsert->to, &upsert->proposal);
 	return upsert;
 }
 
@@ -365,7 +356,7 @@ static bool
 take_fingerprint(const Upsert *upsert, TupleTableSlot *row, Fingerprint *print)
 {
 	MemoryContext caller =
-		MemoryContextSwitchTo(GetPerTupleMemoryContext(upsert->modify->ps.state));
+		MemoryContextSwitchTo(GetPerTupleMemoryContext(upsert->to.modify->ps.state));
 	bool has_null = false;
 	ListCell *cell;
 
@@ -430,9 +421,9 @@ in_parent(const Upsert *upsert, TupleTableSlot *row, TupleTableSlot *result)
 static bool
 compute_update(Upsert *upsert, TupleTableSlot *row)
 {
-	EState *estate = upsert->modify->ps.state;
-	ExprContext *context = upsert->modify->ps.ps_ExprContext;
-	OnConflictSetState *set = upsert->modify->rootResultRelInfo->ri_onConflict;
+	EState *estate = upsert->to.modify->ps.state;
+	ExprContext *context = upsert->to.modify->ps.ps_ExprContext;
+	OnConflictSetState *set = upsert->to.modify->rootResultRelInfo->ri_onConflict;
 	TupleConversionMap *map = root_to_leaf_map(upsert->leaf, estate);
 	TupleTableSlot *result;
 
@@ -457,14 +448,14 @@ compute_update(Upsert *upsert, TupleTableSlot *row)
 static TupleTableSlot *
 update_in_steps(Upsert *upsert, TupleTableSlot *row)
 {
-	ModifyTableState *modify = upsert->modify;
+	ModifyTableState *modify = upsert->to.modify;
 	EState *estate = modify->ps.state;
 	ResultRelInfo *leaf = upsert->leaf;
 	const TupleConstr *constraints = RelationGetDescr(leaf->ri_RelationDesc)->constr;
 	HeapTuple old_row;
 
 	ExecCopySlot(upsert->old_row, row);
-	if (!upsert->fdw->ExecForeignInsert(estate, upsert->lock, upsert->old_row, NULL))
+	if (!upsert->to.fdw->ExecForeignInsert(estate, upsert->lock, upsert->old_row, NULL))
 		refuse(upsert, "The shard did not insert the row, and has none with its key.");
 	if (!compute_update(upsert, row))
 		return NULL;
@@ -481,8 +472,8 @@ update_in_steps(Upsert *upsert, TupleTableSlot *row)
 	ExecClearTuple(upsert->ctid);
 	upsert->ctid->tts_values[0] = PointerGetDatum(&old_row->t_self);
 	upsert->ctid->tts_isnull[0] = false;
-	if (!upsert->fdw->ExecForeignUpdate(estate, upsert->update, row,
-										ExecStoreVirtualTuple(upsert->ctid)))
+	if (!upsert->to.fdw->ExecForeignUpdate(estate, upsert->update, row,
+										   ExecStoreVirtualTuple(upsert->ctid)))
 		return NULL;
 	ExecARUpdateTriggers(estate, leaf, NULL, NULL, NULL, old_row, row, NIL,
 						 modify->mt_oc_transition_capture, false);
@@ -496,8 +487,9 @@ upsert_row(Upsert *upsert, TupleTableSlot *row)
 	TupleTableSlot *stored;
 
 	refuse_if_affected(upsert, row);
-	stored = upsert->fdw->ExecForeignInsert(upsert->modify->ps.state, upsert->insert, row,
-											NULL);
+	stored = upsert->insert ? upsert->to.fdw->ExecForeignInsert(
+								  upsert->to.modify->ps.state, upsert->insert, row, NULL)
+							: send_once(&upsert->to, &upsert->proposal, row);
 
 	/* Core takes any row that we return for an inserted one.  The flag is our copy's. */
 	if (upsert->has_after_insert_trigger)
@@ -517,8 +509,8 @@ upsert_rows(Upsert *upsert, TupleTableSlot **rows, int *count)
 		refuse_if_affected(upsert, rows[i]);
 	for (int i = 0; i < *count; i++)
 		note_affected(upsert, rows[i]);
-	return upsert->fdw->ExecForeignBatchInsert(upsert->modify->ps.state, upsert->insert,
-											   rows, NULL, count);
+	return upsert->to.fdw->ExecForeignBatchInsert(upsert->to.modify->ps.state,
+												  upsert->insert, rows, NULL, count);
 }
 
 void
@@ -529,6 +521,6 @@ upsert_end(Upsert *upsert)
 	for (size_t i = 0; i < lengthof(statements); i++)
 	{
 		if (statements[i])
-			upsert->fdw->EndForeignModify(upsert->modify->ps.state, statements[i]);
+			upsert->to.fdw->EndForeignModify(upsert->to.modify->ps.state, statements[i]);
 	}
 }
