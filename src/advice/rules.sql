@@ -12,8 +12,14 @@ AS $$
 DECLARE
     keys text[];
 BEGIN
-    EXECUTE format('SELECT ARRAY(SELECT t.%1$I::text FROM %2$s t TABLESAMPLE bernoulli (%3$s)'
-                   ' REPEATABLE (0) WHERE t.%1$I IS NOT NULL LIMIT 20000)',
+    -- A foreign partition cannot be sampled.
+    EXECUTE format('SELECT ARRAY(SELECT t.%1$I::text FROM %2$s t '
+                   || CASE WHEN EXISTS (SELECT FROM pg_partition_tree(tbl) p
+                                          JOIN pg_foreign_table f ON f.ftrelid = p.relid)
+                           THEN 'WHERE (hashtext(t.%1$I::text) & 1048575) < 10485.76 * %3$s'
+                           ELSE 'TABLESAMPLE bernoulli (%3$s) REPEATABLE (0)'
+                                ' WHERE t.%1$I IS NOT NULL' END
+                   || ' LIMIT 20000)',
                    key_column, tbl, least(1e6 / greatest(rows, 1), 100)) INTO keys;
     RETURN keys;
 END

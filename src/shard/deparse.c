@@ -264,7 +264,7 @@ as_literal(Deparser *deparser, Node *value)
 }
 
 /* Types such as regclass name objects of this database. */
-static bool
+bool
 names_local_object(const Node *value)
 {
 	Oid type = exprType(value);

@@ -36,6 +36,7 @@ extern void deparse_add_table(Deparser *deparser, int varno, Oid table, char *al
 extern void deparse_add_server(Deparser *deparser, Oid server);
 extern char *deparse(Deparser *deparser, Node *expression);
 extern bool is_statement_value(Node *expression);
+extern bool names_local_object(const Node *value);
 extern char *remote_name(Oid leaf);
 extern char *finish_sql(const char *sql, List *names);
 extern const char *option_value(List *options, const char *name);

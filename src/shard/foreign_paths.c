@@ -15,6 +15,7 @@
 #include "nodes/nodeFuncs.h"
 #include "optimizer/clauses.h"
 #include "optimizer/optimizer.h"
+#include "utils/lsyscache.h"
 
 #include "planner/planner.h"
 #include "shard.h"
@@ -115,6 +116,16 @@ with_plain_value(PlannerInfo *root, RestrictInfo *info)
 	return make_clause_info(root, (Expr *) equality, info->security_level);
 }
 
+static RestrictInfo *
+with_parameters(PlannerInfo *root, RestrictInfo *info)
+{
+	if (!contain_mutable_functions((Node *) info->clause))
+		return info;
+	return make_clause_info(
+		root, (Expr *) stable_values_as_parameters((Node *) info->clause, root),
+		info->security_level);
+}
+
 static void
 scan_size(PlannerInfo *root, RelOptInfo *leaf, Oid table)
 {
@@ -122,6 +133,12 @@ scan_size(PlannerInfo *root, RelOptInfo *leaf, Oid table)
 	List *clauses = NIL;
 	ListCell *cell;
 
+	/* Core would ignore it, and return every row. */
+	if (planner_rt_fetch(leaf->relid, root)->tablesample)
+		ereport(ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
+				errmsg("cannot use TABLESAMPLE on foreign partition \"%s\"",
+					   get_rel_name(table)),
+				errhint("Use a condition such as random() < 0.01."));
 	(void) refuse_transaction_columns((Node *) leaf->reltarget->exprs, NULL);
 	foreach(cell, leaf->baserestrictinfo)
 	{
@@ -131,7 +148,7 @@ scan_size(PlannerInfo *root, RelOptInfo *leaf, Oid table)
 		(void) refuse_transaction_columns((Node *) info->clause, NULL);
 		if (rule && !info->pseudoconstant)
 		{
-			info = with_plain_value(root, info);
+			info = with_plain_value(root, with_parameters(root, info));
 			head = implied_head(rule, info->clause);
 		}
 		if (head && !contain_mutable_functions((Node *) head))
@@ -380,11 +397,18 @@ sharded_writes(PlannerInfo *root)
 static bool
 plan_direct_modify(PlannerInfo *root, ModifyTable *plan, Index leaf, int position)
 {
-	FdwRoutine *next = routine_of(root->simple_rel_array[leaf])->next;
+	const ShardRoutine *shard = routine_of(root->simple_rel_array[leaf]);
+	List *assignments = root->processed_tlist;
+	bool is_direct;
 
-	return sharded_writes(root) == 1 &&
-		   !changes_collation((Node *) root->processed_tlist, NULL) &&
-		   next->PlanDirectModify(root, plan, leaf, position);
+	if (sharded_writes(root) != 1 || changes_collation((Node *) assignments, NULL))
+		return false;
+	if (shard->rule)
+		root->processed_tlist =
+			(List *) stable_values_as_parameters((Node *) assignments, root);
+	is_direct = shard->next->PlanDirectModify(root, plan, leaf, position);
+	root->processed_tlist = assignments;
+	return is_direct;
 }
 
 static bool
@@ -411,8 +435,11 @@ foreign_paths_assist(PlannerInfo *root, RelOptInfo *leaf, const Rule *rule)
 	if (next->PlanDirectModify)
 		shard->routine.PlanDirectModify = plan_direct_modify;
 
-	/* reads.c cannot open an asynchronous scan ahead of a write. */
-	if (sharded_writes(root) > 0)
+	/*
+	 * reads.c cannot open an asynchronous scan ahead of a write.  And postgres_fdw fails
+	 * if a subplan uses a connection that such a scan is waiting on.
+	 */
+	if (sharded_writes(root) > 0 || root->glob->subplans != NIL)
 		shard->routine.IsForeignPathAsyncCapable = never_asynchronous;
 	leaf->fdwroutine = &shard->routine;
 }

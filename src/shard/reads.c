@@ -29,7 +29,6 @@
 #include "utils/tuplestore.h"
 
 #include "common/compat.h"
-#include "planner/planner.h"
 #include "shard.h"
 
 /* Stands in for a foreign scan's callbacks. */
@@ -114,10 +113,16 @@ reads_after_write(const ShardWrite *write)
 		remember_write(write->server, write);
 }
 
+static LastWrite *
+last_write(Oid target)
+{
+	return last_writes ? hash_search(last_writes, &target, HASH_FIND, NULL) : NULL;
+}
+
 static bool
 was_written_since(Oid target, CommandId command)
 {
-	LastWrite *last = hash_search(last_writes, &target, HASH_FIND, NULL);
+	LastWrite *last = last_write(target);
 
 	return last && last->command >= command;
 }
@@ -126,8 +131,7 @@ was_written_since(Oid target, CommandId command)
 void
 reads_refuse_other_mapping(Oid leaf, Oid server, Oid user)
 {
-	LastWrite *last =
-		last_writes ? hash_search(last_writes, &leaf, HASH_FIND, NULL) : NULL;
+	LastWrite *last = last_write(leaf);
 	ListCell *cell;
 
 	foreach(cell, last ? last->users : NIL)
@@ -151,8 +155,9 @@ refuse_if_late(const WatchedScan *scan, bool only_reads)
 	CommandId began = scan->node->ss.ps.state->es_snapshot->curcid;
 	ListCell *cell;
 
-	foreach(cell, last_writes ? scan->leaves : NIL)
+	foreach(cell, scan->leaves)
 	{
+		writes_before_read(scan->node->ss.ps.state, lfirst_oid(cell));
 		reads_refuse_other_mapping(lfirst_oid(cell), scan->server, scan->mapped_user);
 		if (was_written_since(lfirst_oid(cell), began) ||
 			was_written_since(scan->server, only_reads ? began : began + 1))
@@ -420,7 +425,7 @@ watch(ForeignScanState *node)
 		.node = node,
 		.server = plan->fs_server,
 		.is_fixed = plan->operation == CMD_SELECT && !node->ss.ps.async_capable &&
-					!has_exec_param((Node *) plan->fdw_exprs, NULL),
+					!has_late_parameter((Node *) plan->fdw_exprs, estate),
 		.subtransaction = GetCurrentSubTransactionId(),
 		.owner = CurrentResourceOwner,
 		.user = GetUserId(),

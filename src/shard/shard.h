@@ -29,6 +29,10 @@ extern bool equals_value(Expr *clause, Node **expression, Node **value);
 extern Expr *implied_head(const Rule *rule, Expr *clause);
 extern bool condition_may_leak(PlannerInfo *root, Expr *clause);
 
+/* stable.c */
+extern Node *stable_values_as_parameters(Node *node, void *root);
+extern bool has_late_parameter(Node *node, void *estate);
+
 /* whole_path.c */
 extern void whole_replace_paths(PlannerInfo *root, RelOptInfo *final);
 
@@ -55,6 +59,7 @@ extern void reads_after_write(const ShardWrite *write);
 extern void writes_watch(QueryDesc *query);
 extern void writes_before_copy(const CopyStmt *copy);
 extern ShardWrite write_to(EState *estate, ResultRelInfo *leaf, CmdType type);
+extern void writes_before_read(const EState *reader, Oid leaf);
 extern bool refuse_transaction_columns(Node *node, void *context);
 
 /* pushdown.c */

@@ -18,6 +18,7 @@
 #include "access/sysattr.h"
 #include "access/xact.h"
 #include "catalog/namespace.h"
+#include "catalog/partition.h"
 #include "catalog/pg_inherits.h"
 #include "executor/execPartition.h"
 #include "executor/executor.h"
@@ -51,10 +52,12 @@ typedef struct Feed
 {
 	ModifyTableState *modify;
 	ExecProcNodeMtd next;
+	bool is_running;   /* it is computing a row */
 	bool *is_prepared; /* for an INSERT, by partition */
 	int routed_seen;   /* otherwise, how many of the statement's routed partitions */
 
-	bool holds_back; /* no row is written until all have been computed */
+	bool is_read_between_rows; /* so a row must not wait in a batch */
+	bool holds_back;		   /* no row is written until all have been computed */
 	Tuplestorestate *held;
 	TupleTableSlot *held_row;
 	TupleTableSlot *result;
@@ -190,8 +193,9 @@ take_over(ModifyTableState *modify, ResultRelInfo *leaf)
  * refuse DO UPDATE.  So they prepare it for a plain INSERT.
  */
 static void
-prepare_leaf(ModifyTableState *modify, TupleTableSlot *row)
+prepare_leaf(Feed *feed, TupleTableSlot *row)
 {
+	ModifyTableState *modify = feed->modify;
 	ModifyTable *plan = (ModifyTable *) modify->ps.plan;
 	ModifyTable plain = *plan;
 	bool is_upsert = plan->arbiterIndexes != NIL;
@@ -205,6 +209,8 @@ prepare_leaf(ModifyTableState *modify, TupleTableSlot *row)
 							 modify->mt_partition_tuple_routing, row, modify->ps.state);
 	modify->ps.plan = &plan->plan;
 	writer = take_over(modify, leaf);
+	if (feed->is_read_between_rows)
+		leaf->ri_BatchSize = 1;
 	if (plan->onConflictAction != ONCONFLICT_NONE)
 		reads_refuse_other_mapping(writer->write.leaf, writer->write.server,
 								   writer->write.user);
@@ -237,7 +243,7 @@ route_ahead(Feed *feed, TupleTableSlot *row)
 	{
 		feed->is_prepared[index] = true;
 		if (get_rel_relkind(partitions->oids[index]) == RELKIND_FOREIGN_TABLE)
-			prepare_leaf(feed->modify, row);
+			prepare_leaf(feed, row);
 	}
 	MemoryContextSwitchTo(caller);
 }
@@ -324,7 +330,16 @@ next_row(PlanState *source)
 
 	if (!is_insert)
 		notice_routed_rows(feed);
-	row = feed->holds_back ? next_held_row(feed, source) : feed->next(source);
+	feed->is_running = true;
+	PG_TRY();
+	{
+		row = feed->holds_back ? next_held_row(feed, source) : feed->next(source);
+	}
+	PG_FINALLY();
+	{
+		feed->is_running = false;
+	}
+	PG_END_TRY();
 	if (is_insert && feed->modify->mt_partition_tuple_routing && !TupIsNull(row))
 		route_ahead(feed, row);
 	return row;
@@ -390,6 +405,42 @@ writes_watch(QueryDesc *query)
 		watch((ModifyTableState *) query->planstate);
 	foreach(cell, query->estate->es_auxmodifytables)
 		watch(lfirst(cell));
+}
+
+/*
+ * Called when a scan sends its query.  A VOLATILE function sees the rows that the
+ * statement that calls it has written so far, so it must not miss those in a batch.
+ */
+void
+writes_before_read(const EState *reader, Oid leaf)
+{
+	dlist_iter each;
+	ListCell *cell;
+
+	dlist_foreach(each, &feeds)
+	{
+		Feed *feed = dlist_container(Feed, link, each.cur);
+		const EState *writer = feed->modify->ps.state;
+
+		if (!feed->is_running || reader->es_snapshot->curcid <= writer->es_output_cid)
+			continue;
+		feed->is_read_between_rows |= list_member_oid(
+			get_partition_ancestors(leaf),
+			RelationGetRelid(feed->modify->rootResultRelInfo->ri_RelationDesc));
+		foreach(cell, writer->es_tuple_routing_result_relations)
+		{
+			const ResultRelInfo *target = lfirst(cell);
+
+			if (target->ri_NumSlots > 0 &&
+				RelationGetRelid(target->ri_RelationDesc) == leaf)
+				ereport(
+					ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
+					errmsg("cannot read foreign partition \"%s\" while rows wait to be "
+						   "inserted into it",
+						   get_rel_name(leaf)),
+					errhint("Add RETURNING to the INSERT, which then makes no batches."));
+		}
+	}
 }
 
 /* COPY writes its rows past the executor's hooks.  It has yet to lock its table. */

@@ -5,7 +5,7 @@ Each has one right answer, down to the order of its rows if it has ORDER BY.
 from queries import literal
 
 TENANTS = [f"t{i}" for i in range(8)]
-COLUMNS = 'fk text COLLATE "C", n integer, note text, word varchar(9) COLLATE "C", day date'
+COLUMNS = 'fk text COLLATE "C", n integer, note text, word varchar(9) COLLATE "{}", day date'
 ROWS = """SELECT format('t%s:%s', i % 8, i),
                  CASE WHEN i % 7 > 0 THEN format('t%s:%s', i % 8, i % 40) END,
                  nullif(i * {0} % 5, 3),

@@ -76,11 +76,13 @@ class ShardedDifferential(ShardTestCase):
         self.assertGreater(answered, QUERIES * 0.4)
 
     def test_one_tenant_upserts_and_own_writes(self):
-        self.shard("routed.orders", columns=COLUMNS)
-        self.shard("routed.lines", columns=COLUMNS, how="colocate_with => 'routed.orders'")
+        has_icu = self.db("SELECT 1 FROM pg_collation WHERE collname = 'en-x-icu'")
+        columns = COLUMNS.format("en-x-icu" if has_icu else "C")
+        self.shard("routed.orders", columns=columns)
+        self.shard("routed.lines", columns=columns, how="colocate_with => 'routed.orders'")
         self.db("SET search_path = routed")
         for table, rows in ("orders", ROWS.format(1, 48)), ("lines", ROWS.format(3, 80)):
-            self.db(f"""CREATE TABLE plain.{table} (key text COLLATE "C" PRIMARY KEY, {COLUMNS});
+            self.db(f"""CREATE TABLE plain.{table} (key text COLLATE "C" PRIMARY KEY, {columns});
                         INSERT INTO plain.{table} {rows}; INSERT INTO {table} {rows}""")
             self.make_local(table, 3)
             for name in f"plain.{table}", table:

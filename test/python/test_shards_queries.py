@@ -1,12 +1,13 @@
 """What runs on the shards, and what still answers while one is down."""
 import random
+import re
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import psycopg2
 
 from shards import SHARDS, ShardTestCase
-from support import create_rule
+from support import ROOT, create_rule, run
 
 # A rule's options, and the key of row number i, of tenant t, under it.
 RULES = {
@@ -142,6 +143,37 @@ class Queries(ShardTestCase):
         self.assertEqual(self.db.value("EXECUTE q('7:%')"), 5)
         self.assertEqual(self.remote_sql("EXECUTE q('7:%')"), [])
 
+    def test_an_open_session_follows_a_table_to_its_shards_and_back(self):
+        self.shard("orders", how="2")
+        self.db("ALTER TABLE orders ADD PRIMARY KEY (key)")
+        client = self.connect("app", self.servers["coordinator"])
+        client("""SET plan_cache_mode = force_generic_plan;
+                  PREPARE total AS SELECT sum(n) FROM orders WHERE key LIKE $1;
+                  PREPARE put AS INSERT INTO orders AS o VALUES ($1, 1)
+                      ON CONFLICT (key) DO UPDATE SET n = o.n + 1 RETURNING n""")
+        for turn, move in enumerate([
+                None, "move_partition('orders_p2_0', 'east')", "shard_table('orders', '{west}')",
+                "rebalance_shards('orders', '{NULL}')"], 1):
+            if move:
+                self.db(f"CALL prefixroute.{move}")
+            for tenant in "abcdef":
+                self.assertEqual(client.value(f"EXECUTE put('{tenant}:1')"), turn)
+                self.assertEqual(client.value(f"EXECUTE total('{tenant}:%')"), turn)
+
+    def test_the_manuals_examples(self):
+        self.shard("orders", columns="total numeric")
+        self.shard("lines", columns='order_key text COLLATE "C", quantity integer',
+                   how="colocate_with => 'orders'")
+        self.db("SELECT prefixroute.add_foreign_key('lines', 'order_key', 'orders')")
+        page = (ROOT / "docs/shard-queries.md").read_text()
+        shown = run("psql", "-XAt", "-v", "ON_ERROR_STOP=1", "--host",
+                    self.servers["coordinator"].dir, "app",
+                    input="".join(re.findall(r"^```pgsql\n(.*?)^```", page, re.M | re.S)))
+        self.assertEqual(len(re.findall("Remote SQL: .* JOIN .* GROUP BY .* LIMIT", shown)), 1)
+        self.assertEqual(len(re.findall("Remote SQL: .* JOIN .* GROUP BY 1$", shown, re.M)), 4)
+        self.assertEqual(self.db("SELECT key, total FROM orders"), [("acme:order:1", 5)])
+        self.assertEqual(self.db("SELECT * FROM prefixroute.check_shards('orders')"), [])
+
     def test_a_policy_confines_a_statement_to_its_tenant(self):
         self.family("prefixroute.prefix", "t || ':' || i")
         self.db("""ALTER TABLE orders ENABLE ROW LEVEL SECURITY; SET app.tenant = '7';
@@ -153,6 +185,30 @@ class Queries(ShardTestCase):
             self.assertEqual(self.db.value(query), 4)
             self.assertEqual(["count(*)" in sql for sql in self.remote_sql(query)], [True])
         self.assert_refused(self.db, "SELECT count(*) FROM lines WHERE key LIKE '7:%'", "42501")
+
+        # A write locks no other tenant's rows.
+        self.db("RESET ROLE; GRANT UPDATE ON orders TO pg_monitor; SET ROLE pg_monitor;"
+                "BEGIN; UPDATE orders SET n = n + 1")
+        self.assertEqual(sum(len(shard("TABLE orders FOR UPDATE SKIP LOCKED"))
+                             for shard in self.shards.values()), 996)
+
+    def test_a_stable_value_is_computed_here_and_sent(self):
+        self.family("prefixroute.prefix", "t || ':' || i")
+        self.db("SET app.tenant = '7'")
+        tenant = "prefixroute.prefix(key) = current_setting('app.tenant')"
+        self.assert_sent(f"UPDATE orders SET n = n + pg_backend_pid() WHERE {tenant} RETURNING n",
+                         1, "UPDATE public", "starts_with(key, $")
+        self.assert_sent("SELECT n FROM orders WHERE n < current_setting('app.tenant')::int",
+                         4, "n < $1")
+        self.assert_sent(f"DELETE FROM lines WHERE {tenant} RETURNING n", 1, "DELETE FROM public")
+
+    def test_a_subquery_can_share_a_connection_with_asynchronous_scans(self):
+        self.family("prefixroute.prefix", "t || ':' || i")
+        for server in SHARDS:
+            self.db(f"ALTER SERVER {server} OPTIONS (async_capable 'true', fetch_size '10')")
+        self.assertIn("Async", str(self.db("EXPLAIN TABLE orders")))
+        self.assertEqual(len(self.assert_right(
+            "SELECT n FROM orders WHERE n NOT IN (SELECT n FROM lines WHERE n > 9)")), 9)
 
     def test_custom_rules_run_on_the_shards(self):
         for rule, (options, key) in RULES.items():

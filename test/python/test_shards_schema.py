@@ -92,6 +92,13 @@ class Schema(ShardTestCase):
         self.assertEqual(self.problems("lines"), [
             f"On server {name}, the foreign key on column o is missing." for name in SHARDS])
 
+    def test_advice_samples_the_keys_of_shards(self):
+        self.db("INSERT INTO orders SELECT format('app:t%s:%s', i % 90, i)"
+                "  FROM generate_series(1, 900) i")
+        self.assertEqual(len(self.db("SELECT * FROM prefixroute.advise('orders')")), 1)
+        some = "SELECT cardinality(prefixroute._some_keys('orders', 'key', 20000))"
+        self.assertAlmostEqual(self.db.value(some), 470, delta=60)
+
     def test_commands_that_need_to_run_outside_a_transaction(self):
         maintain = "SELECT * FROM prefixroute.maintain_shards('orders', %s)"
         self.assertEqual(self.db(maintain, "VACUUM orders"), [(name, "VACUUM") for name in SHARDS])

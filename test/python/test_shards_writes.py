@@ -29,6 +29,7 @@ class Twins(ShardTestCase):
         self.on_both("INSERT INTO orders SELECT format('t%s:%s', i % 9, i), i"
                      "  FROM generate_series(1, 40) i")
         self.far = self.tenant_on("west")
+        self.far_key = self.db.value("SELECT min(key) FROM orders_p4_1")
 
     def on_both(self, sql):
         for path in "plain, public", "public":
@@ -87,6 +88,9 @@ class Upserts(Twins):
                 "UPDATE SET n = 0 WHERE false"]:
             for ending in "", " RETURNING *, mine(n)":
                 self.assert_same(f"{UPSERT} {SOME} ON CONFLICT (key) DO {action}{ending}")
+            for key in self.far_key, self.far + ":new":
+                self.assert_same(f"{UPSERT} VALUES ('{key}', 5) ON CONFLICT (key) DO {action}"
+                                 + " RETURNING *" * (len(action) % 2))
         self.assert_same(f"""WITH done AS ({UPSERT} {SOME} ON CONFLICT ON CONSTRAINT orders_pkey
                                            DO UPDATE SET n = 1 RETURNING key) SELECT 1""")
         for mode in "generic", "custom":
@@ -109,6 +113,7 @@ class Upserts(Twins):
         self.assert_refused(self.db, f"""{UPSERT} VALUES ('{self.far}:1', 1) ON CONFLICT (key)
                             DO UPDATE SET n = 2 RETURNING xmax = 0""", "0A000", "xmax")
         self.assert_refused(self.db, "SELECT xmin FROM orders", "0A000", "version number")
+        self.assert_refused(self.db, "SELECT * FROM orders TABLESAMPLE bernoulli (1)", "0A000")
 
     def test_a_session_needs_no_preparation(self):
         fresh = self.connect("app", self.servers["coordinator"])
@@ -213,6 +218,17 @@ class OwnWrites(Twins):
         self.db.cursor.copy_expert("COPY orders (key) FROM STDIN", io.StringIO(f"{self.far}:x\n"))
         self.assertEqual(len(self.db("FETCH ALL c")), 40)
         self.db("ROLLBACK")
+
+    def test_a_volatile_function_sees_the_rows_so_far(self):
+        self.db("""CREATE FUNCTION so_far() RETURNS bigint LANGUAGE plpgsql
+                       AS 'BEGIN RETURN (SELECT count(*) FROM orders); END'""")
+        insert = "INSERT INTO orders SELECT format('t%s:x%s', i % 9, i), {} " \
+                 "FROM generate_series(1, 20) i"
+        self.assert_same(insert.format("so_far()"))
+        late = insert.format("CASE WHEN i > 5 THEN so_far() END")
+        self.assertEqual(self.outcome("public", late), "0A000")
+        self.assertIn("RETURNING", self.message)
+        self.assert_same(late + " RETURNING n")
 
     def test_a_cascade_is_not_seen_either(self):
         self.shard("heads")
