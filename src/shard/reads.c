@@ -43,6 +43,7 @@ typedef struct WatchedScan
 	bool is_fixed; /* it sends one and the same query, which is known from the start */
 	bool is_open;
 	bool has_ended;
+	bool has_failed; /* in another statement, whose error may have been caught */
 
 	Tuplestorestate *kept; /* each row's ctid and bytes */
 	TupleTableSlot *kept_row;
@@ -253,6 +254,11 @@ iterate(ForeignScanState *node)
 	WatchedScan *scan = scan_of(node);
 	TupleTableSlot *slot = node->ss.ss_ScanTupleSlot;
 
+	if (scan->has_failed)
+		ereport(ERROR, errcode(ERRCODE_INVALID_CURSOR_STATE),
+				errmsg("cannot go on reading foreign partition \"%s\"",
+					   get_rel_name(linitial_oid(scan->leaves))),
+				errdetail("It was being read ahead of a write when an error occurred."));
 	if (scan->kept && replay(scan, slot))
 		return slot;
 	return scan->is_exhausted ? ExecClearTuple(slot) : fetch(scan);
@@ -289,6 +295,30 @@ end(ForeignScanState *node)
 	scan->next->EndForeignScan(node);
 }
 
+/* postgres_fdw closes its cursor when it is told that a parameter has changed. */
+static void
+fetch_all_and_close(WatchedScan *scan)
+{
+	PlanState *node = &scan->node->ss.ps;
+	Bitmapset *changed = node->chgParam;
+
+	while (!scan->is_exhausted)
+	{
+		CHECK_FOR_INTERRUPTS();
+		(void) fetch(scan);
+	}
+	node->chgParam = bms_make_singleton(0);
+	scan->next->ReScanForeignScan(scan->node);
+	node->chgParam = changed;
+}
+
+/* What the shard does now would be undone with a savepoint that the scan outlives. */
+static bool
+is_in_younger_savepoint(const WatchedScan *scan)
+{
+	return scan->subtransaction < GetCurrentSubTransactionId();
+}
+
 static void
 open_early(WatchedScan *scan)
 {
@@ -296,21 +326,25 @@ open_early(WatchedScan *scan)
 
 	if (scan->kept == NULL)
 		start_keeping(scan);
+	scan->has_failed = true;
 	(void) fetch(scan);
+	if (is_in_younger_savepoint(scan))
+		fetch_all_and_close(scan);
+	scan->has_failed = false;
 	tuplestore_rescan(scan->kept);
 	MemoryContextSwitchTo(caller);
 }
 
-/*
- * A cursor would not outlive a savepoint that is younger than its scan, and the scan's
- * parameters must not be computed as another role.
- */
+/* Its row locks must last, and its parameters must not be computed as another role. */
 static bool
 can_open_early(const WatchedScan *scan)
 {
+	const PlanState *node = &scan->node->ss.ps;
+
 	return scan->is_fixed && !scan->is_open && !scan->has_ended &&
-		   scan->subtransaction >= GetCurrentSubTransactionId() &&
-		   scan->user == GetUserId();
+		   (node->state->es_plannedstmt->rowMarks == NIL ||
+			!is_in_younger_savepoint(scan)) &&
+		   (((ForeignScan *) node->plan)->fdw_exprs == NIL || scan->user == GetUserId());
 }
 
 /* Called before a write is sent. */

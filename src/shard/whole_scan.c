@@ -18,6 +18,7 @@
 #include "utils/guc.h"
 #include "utils/partcache.h"
 
+#include "common/compat.h"
 #include "planner/hint.h"
 #include "shard.h"
 #include "whole.h"
@@ -255,7 +256,8 @@ begin(CustomScanState *node, EState *estate, int flags)
 							   selects ? ExecInitExpr(lfirst(cell), &node->ss.ps) : NULL);
 		scan->chooses_late |= selects && has_exec_param(lfirst(cell), NULL);
 	}
-	if (!scan->chooses_late)
+	if (!scan->chooses_late &&
+		!(lacks_params(flags) && plan_of(scan)->custom_plans != NIL))
 		(void) choose_child(scan);
 	else if (flags & EXEC_FLAG_EXPLAIN_ONLY)
 		(void) use_child(scan, NIL);

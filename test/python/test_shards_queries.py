@@ -113,6 +113,9 @@ class Queries(ShardTestCase):
             self.assert_sent("EXECUTE q('7:%')", 1, word)
             self.assertTrue(self.assert_right("EXECUTE q('7%')"))
             self.assert_right("EXECUTE q(NULL)")
+            if self.db.connection.server_version >= 160000:
+                self.assertIn("Shard Statement",
+                              self.db.value(f"EXPLAIN (GENERIC_PLAN) {query.format('$1')}"))
 
         # The tenant can come from an outer query, which may be rechecking a row.
         self.assert_right("""SELECT t, (SELECT sum(n) FROM orders WHERE key LIKE t || ':%')

@@ -203,6 +203,11 @@ class OwnWrites(Twins):
                         FOR r IN SELECT {copy} AS key FROM orders LOOP
                             INSERT INTO orders (key) VALUES (r.key);
                         END LOOP; END $$""",
+                """DO $$ DECLARE r record; BEGIN
+                       FOR r IN SELECT n FROM orders LOOP BEGIN
+                           DELETE FROM orders WHERE n = 41 - r.n AND n < 30;
+                           PERFORM 1 / (r.n % 2);
+                       EXCEPTION WHEN division_by_zero THEN END; END LOOP; END $$""",
                 "DECLARE c CURSOR FOR SELECT n FROM orders; UPDATE orders SET n = 0; FETCH ALL c",
                 "DECLARE c CURSOR FOR SELECT n FROM orders; DELETE FROM orders; FETCH ALL c"]:
             for joins in "on", "off":
@@ -246,7 +251,8 @@ class OwnWrites(Twins):
         for sql in [
                 "UPDATE orders SET n = total() + n",
                 "UPDATE orders a SET n = 0 RETURNING (SELECT sum(n) FROM orders WHERE n > a.n)",
-                "DECLARE c CURSOR FOR TABLE orders; SAVEPOINT s; DELETE FROM orders; FETCH ALL c"]:
+                "DECLARE c CURSOR FOR TABLE orders FOR SHARE; SAVEPOINT s; DELETE FROM orders;"
+                "FETCH ALL c"]:
             self.assertEqual(self.outcome("public", sql), "0A000", sql)
             self.assertIn("as it was when the statement began", self.message)
 
@@ -270,3 +276,11 @@ class OwnWrites(Twins):
         self.assert_refused(self.db, "FETCH c", "22012")
         self.db("ROLLBACK TO s; RELEASE s; DELETE FROM orders; COMMIT")
         self.assertEqual(self.db("TABLE orders"), [])
+
+    def test_a_cursor_that_failed_ahead_of_a_write_returns_no_part_of_its_rows(self):
+        self.db("""BEGIN; DECLARE c CURSOR FOR SELECT n FROM orders
+                    WHERE key = %s AND 1 / (n - n) = 0;
+                   SAVEPOINT s""", self.far_key)
+        self.assert_refused(self.db, f"DELETE FROM orders WHERE key = '{self.far_key}'", "22012")
+        self.db("ROLLBACK TO s")
+        self.assert_refused(self.db, "FETCH ALL c", "24000")
