@@ -33,6 +33,7 @@ PG_FUNCTION_INFO_V1(prefixroute_on_server);
 	"('search_path', 'pg_catalog, pg_temp'), ('standard_conforming_strings', 'on'), "    \
 	"('quote_all_identifiers', 'off'), ('client_min_messages', 'warning'), "             \
 	"('default_transaction_isolation', 'read committed'), ('jit', 'off'), "              \
+	"('plan_cache_mode', 'force_generic_plan'), "                                        \
 	"('synchronous_commit', 'on'), ('lock_timeout', '30s'), "                            \
 	"('statement_timeout', '0'), ('transaction_timeout', '0'), "                         \
 	"('idle_session_timeout', '0'), ('idle_in_transaction_session_timeout', '0'), "      \
@@ -44,7 +45,8 @@ typedef struct Link
 	NameData server;
 	NameData name; /* dblink's */
 	bool is_in_transaction;
-	bool is_busy; /* an error has left an answer unread */
+	bool owes_answer;
+	bool has_failed; /* an error has left the end of an answer unread */
 } Link;
 
 static List *links;
@@ -120,19 +122,6 @@ await_answer(const Link *link)
 	}
 }
 
-/* A command is one statement that returns one value, or none but its tag. */
-static void
-send_command(Link *link, const char *command)
-{
-	if (link->is_busy)
-		(void) call_dblink("dblink_get_result($1, false) r (result pg_catalog.text)",
-						   link, NULL);
-	if (call_dblink("dblink_send_query($1, $2)", link, command)[0] != '1')
-		ereport(ERROR, errcode(ERRCODE_CONNECTION_FAILURE),
-				errmsg("the connection to server \"%s\" is lost", NameStr(link->server)));
-	link->is_busy = true;
-}
-
 static void
 name_server(void *link)
 {
@@ -147,15 +136,40 @@ read_answer(Link *link)
 	char *result;
 
 	error_context_stack = &context;
+	link->owes_answer = false;
+	link->has_failed = true;
 	await_answer(link);
 	result = call_dblink(fetch, link, NULL);
 
 	/* A statement outside a transaction block can still fail as it commits. */
 	await_answer(link);
 	(void) call_dblink(fetch, link, NULL);
-	link->is_busy = false;
+	link->has_failed = false;
 	error_context_stack = context.previous;
 	return result;
+}
+
+/* Raises the error, if any, of a command that was not waited for. */
+static void
+finish_command(Link *link)
+{
+	if (link->owes_answer)
+		(void) read_answer(link);
+	else if (link->has_failed)
+		(void) call_dblink("dblink_get_result($1, false) r (result pg_catalog.text)",
+						   link, NULL);
+	link->has_failed = false;
+}
+
+/* A command is one statement that returns one value, or none but its tag. */
+static void
+send_command(Link *link, const char *command)
+{
+	finish_command(link);
+	if (call_dblink("dblink_send_query($1, $2)", link, command)[0] != '1')
+		ereport(ERROR, errcode(ERRCODE_CONNECTION_FAILURE),
+				errmsg("the connection to server \"%s\" is lost", NameStr(link->server)));
+	link->owes_answer = true;
 }
 
 static Link *
@@ -190,32 +204,48 @@ link_to(const char *server)
 }
 
 /*
- * Returns the command's value.  On another server it commits, unless link_begin() ran.
+ * Does not wait for another server, whose error would be raised by the next command.
  *
  * The first $1 in the command stands for "argument", unless that is NULL.  A long text
  * goes there, so that the context of an error does not quote it.
  */
-char *
-link_run(const char *server, const char *command, const char *argument)
+void
+link_post(const char *server, const char *command, const char *argument)
 {
 	const char *parameter = argument ? strstr(command, "$1") : NULL;
 
 	if (server == NULL)
+		(void) query_value(command, argument, NULL);
+	else if (parameter == NULL)
+		send_command(link_to(server), command);
+	else
+		send_command(link_to(server),
+					 psprintf("%.*s%s%s", (int) (parameter - command), command,
+							  quote_literal_cstr(argument), parameter + strlen("$1")));
+}
+
+/* Returns the command's value.  On another server it commits, unless link_begin() ran. */
+char *
+link_run(const char *server, const char *command, const char *argument)
+{
+	if (server == NULL)
 		return query_value(command, argument, NULL);
-	if (parameter)
-		command = psprintf("%.*s%s%s", (int) (parameter - command), command,
-						   quote_literal_cstr(argument), parameter + strlen("$1"));
-	send_command(link_to(server), command);
+	link_post(server, command, argument);
 	return read_answer(link_to(server));
 }
 
-/* Has the servers run a command at the same time.  Returns false if one of them does. */
+/*
+ * Has the servers run a command at the same time, once all have succeeded with what was
+ * posted to them.  Returns false if one of them does.
+ */
 bool
 links_run_together(List *servers, const char *command)
 {
 	bool all_true = true;
 	ListCell *cell;
 
+	foreach(cell, servers)
+		finish_command(link_to(lfirst(cell)));
 	foreach(cell, servers)
 		send_command(link_to(lfirst(cell)), command);
 	foreach(cell, servers)

@@ -1,7 +1,7 @@
 -- One database's part in a step between servers: see src/move/README.
 --
--- The functions whose names end in _part, in any file, are protocol 2.  So are _part_log_is_short
--- and the form of the plan that they are given.  Only a superuser can run them to their end.
+-- The functions whose names end in _part, in any file, are protocol 2.  So are _part_log_is_short,
+-- _hold_part_locks and the form of the plan.  Only a superuser can run them to their end.
 
 -- A plan's old or new leaf.  "schema" and "name" are those on its server, which is NULL for the
 -- coordinator.  A new leaf takes after the old one whose "n" is its "model".

@@ -36,25 +36,34 @@ END
 $$;
 GRANT EXECUTE ON FUNCTION prefixroute._refuse_row_movement() TO PUBLIC;
 
--- Gives a stored leaf a foreign key to the leaf with the same bounds.
-CREATE FUNCTION prefixroute._add_leaf_key(leaf regclass, name name, referenced regclass,
-                                          definition text) RETURNS void
+-- Gives each of some stored leaves of a table a foreign key to the leaf with the same bounds.
+CREATE FUNCTION prefixroute._add_leaf_keys(tbl regclass, leaves regclass[], name name,
+                                           referenced regclass, definition text) RETURNS void
     LANGUAGE plpgsql VOLATILE STRICT PARALLEL UNSAFE
     SET search_path = pg_catalog, pg_temp
 AS $$
 DECLARE
-    other record;
+    pair record;
 BEGIN
-    SELECT b.* INTO STRICT other
-      FROM prefixroute._bounds(prefixroute._parent_of(leaf)) own
-      JOIN prefixroute._bounds(referenced) b USING (modulus, remainder) WHERE own.partition = leaf;
-    PERFORM prefixroute._add_unchecked(format('ALTER TABLE %s ADD CONSTRAINT %I %s', leaf, name,
-                                              format(definition, other.partition)));
-    -- Triggers fire in the order of their names, and this must see the key as the others leave it.
-    EXECUTE format('CREATE OR REPLACE TRIGGER "~prefixroute_stay" BEFORE UPDATE ON %s FOR EACH ROW '
-                   'WHEN (%s <> %s) EXECUTE FUNCTION prefixroute._refuse_row_movement()',
-                   other.partition, prefixroute._remainder_sql(referenced, 'NEW.', other.modulus),
-                   other.remainder);
+    FOR pair IN
+        WITH pairs AS (
+            SELECT own.partition AS child, other.partition AS parent, modulus, remainder
+              FROM prefixroute._bounds(tbl) own
+              LEFT JOIN prefixroute._bounds(referenced) other USING (modulus, remainder)
+             WHERE own.partition = ANY (leaves)
+        ), expressions AS MATERIALIZED (
+            SELECT p.modulus, prefixroute._remainder_sql(referenced, 'NEW.', p.modulus) AS sql
+              FROM pairs p GROUP BY p.modulus)
+        SELECT * FROM pairs JOIN expressions USING (modulus)
+    LOOP
+        PERFORM prefixroute._add_unchecked(format('ALTER TABLE %s ADD CONSTRAINT %I %s', pair.child,
+                                                  name, format(definition, pair.parent)));
+        -- Triggers fire by name, and this one must see the key as the others leave it.
+        EXECUTE format('CREATE OR REPLACE TRIGGER "~prefixroute_stay" BEFORE UPDATE ON %s '
+                       'FOR EACH ROW WHEN (%s <> %s) '
+                       'EXECUTE FUNCTION prefixroute._refuse_row_movement()',
+                       pair.parent, pair.sql, pair.remainder);
+    END LOOP;
 END
 $$;
 
@@ -80,9 +89,10 @@ DECLARE
 BEGIN
     FOR key IN SELECT * FROM prefixroute._key_shapes(tbl) LOOP
         EXECUTE format('ALTER TABLE %s DROP CONSTRAINT %I', tbl, key.name);
-        PERFORM prefixroute._add_leaf_key(b.partition, key.name, key.referenced::regclass,
-                                          key.definition)
-           FROM prefixroute._bounds(tbl) b WHERE b.partition <> ALL (going);
+        PERFORM prefixroute._add_leaf_keys(
+            tbl, ARRAY(SELECT b.partition FROM prefixroute._bounds(tbl) b
+                        WHERE b.partition <> ALL (going)),
+            key.name, key.referenced::regclass, key.definition);
     END LOOP;
     PERFORM prefixroute._run(ARRAY(
         SELECT format('DROP TRIGGER %I ON %s', p.marker, p.tbl) FROM prefixroute._prefix_keys p
@@ -217,8 +227,9 @@ BEGIN
             EXECUTE prefixroute._guard_ddl(leaf);
         END IF;
     END LOOP;
-    PERFORM prefixroute._add_leaf_key(format('%I.%I', n.schema, n.name)::regclass, k.name,
-                                      k.referenced::regclass, k.definition)
+    PERFORM prefixroute._add_leaf_keys(
+                n.tbl::regclass, ARRAY[format('%I.%I', n.schema, n.name)::regclass], k.name,
+                k.referenced::regclass, k.definition)
        FROM prefixroute._own_leaves(part, 'new') n,
             jsonb_to_recordset(part->'shapes'->n.model::text->'keys')
                 k (name name, referenced text, definition text)
@@ -230,7 +241,7 @@ $$;
 -- The caller holds the part's locks.  On the coordinator, the commit of this decides the step.
 CREATE FUNCTION prefixroute._switch_part(token text) RETURNS boolean
     LANGUAGE plpgsql VOLATILE STRICT PARALLEL UNSAFE
-    SET search_path = pg_catalog, pg_temp SET jit = off
+    SET search_path = pg_catalog, pg_temp SET jit = off SET plan_cache_mode = force_generic_plan
 AS $$
 DECLARE
     job constant prefixroute._jobs := prefixroute._job_of_part(token);
@@ -254,7 +265,8 @@ BEGIN
     END IF;
 
     PERFORM prefixroute._remove_old_leaves(job.part, job.schema);
-    PERFORM prefixroute._set_rule(job.part->'rule', job.part->'rule'->'new_body');
+    PERFORM prefixroute._set_rule(job.part->'rule', job.part->'rule'->'new_body')
+      WHERE job.part->'rule'->'new_body' <> job.part->'rule'->'body';
     PERFORM prefixroute._add_new_leaves(job.part, job.schema);
     PERFORM prefixroute._run(successors);
     PERFORM prefixroute._raise_constraints(t) FROM unnest(tables) t;

@@ -38,18 +38,11 @@ command_for(const Transfer *transfer, const char *function, const char *argument
 }
 
 static char *
-call_with(const Transfer *transfer, const char *server, const char *function,
-		  const char *arguments, const char *data)
-{
-	link_begin(server);
-	return link_run(server, command_for(transfer, function, arguments), data);
-}
-
-static char *
 call(const Transfer *transfer, const char *server, const char *function,
 	 const char *arguments)
 {
-	return call_with(transfer, server, function, arguments, NULL);
+	link_begin(server);
+	return link_run(server, command_for(transfer, function, arguments), NULL);
 }
 
 /* Stops at the first server that returns false. */
@@ -151,7 +144,10 @@ next_number(char **text)
 	return number;
 }
 
-/* Sends each piece to its target, and counts its rows or keys. */
+/*
+ * Sends each piece to its target, and counts its rows or keys.  A shard loads the last
+ * one while the next batch is read.
+ */
 static void
 deliver(const Transfer *transfer, char *pieces, int64 counts[2])
 {
@@ -163,13 +159,18 @@ deliver(const Transfer *transfer, char *pieces, int64 counts[2])
 		bool deletes = next_number(&pieces) != 0;
 		int rows = next_number(&pieces);
 		int bytes = next_number(&pieces);
+		const char *server;
 
 		if (target < 1 || target > list_length(transfer->targets) || bytes < 0 ||
 			bytes > end - pieces)
 			elog(ERROR, "a batch of rows is malformed");
-		(void) call_with(transfer, list_nth(transfer->targets, target - 1), "_write_part",
-						 psprintf(", %d, %s, $1", target, deletes ? "true" : "false"),
-						 pnstrdup(pieces, bytes));
+		server = list_nth(transfer->targets, target - 1);
+		link_begin(server);
+		link_post(
+			server,
+			command_for(transfer, "_write_part",
+						psprintf(", %d, %s, $1", target, deletes ? "true" : "false")),
+			pnstrdup(pieces, bytes));
 		counts[deletes] += rows;
 		pieces += bytes;
 	}
@@ -254,11 +255,14 @@ swap(void *argument)
 {
 	Run *run = argument;
 	const Transfer *transfer = run->step;
+	ListCell *cell;
 
 	if (!last_round_is_short(run) || dump_is_starting(run) ||
 		!call_each(transfer, transfer->shards, "_lock_part", ", 'swap'"))
 		return false;
 	(void) pass_changes(transfer);
+	foreach(cell, transfer->shards)
+		link_post(lfirst(cell), command_for(transfer, "_seal_part", ""), NULL);
 	(void) call(transfer, NULL, "_switch_part", "");
 	return true;
 }
@@ -292,6 +296,7 @@ try_to_lock_and_swap(Run *run)
 		return true;
 	links_limit_waits(0);
 	links_run_in_transactions("ROLLBACK TO swap");
+	links_run_in_transactions(command_for(transfer, "_hold_part_locks", ", false"));
 	return false;
 }
 
@@ -306,7 +311,6 @@ try_to_swap(Run *run)
 		return false;
 	}
 	locks_done(&run->locker);
-	(void) links_run_together(transfer->shards, command_for(transfer, "_seal_part", ""));
 	part_hold_locks(transfer->token);
 	job_step_done();
 

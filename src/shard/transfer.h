@@ -17,6 +17,7 @@
 #pragma GCC visibility push(hidden)
 
 /* link.c; a NULL server is this database */
+extern void link_post(const char *server, const char *command, const char *argument);
 extern char *link_run(const char *server, const char *command, const char *argument);
 extern bool links_run_together(List *servers, const char *command);
 extern void link_begin(const char *server);

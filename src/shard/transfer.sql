@@ -171,8 +171,12 @@ AS $$
 DECLARE
     shards constant text[] := ARRAY(SELECT prefixroute._transfer_servers(plan, 'shards'));
 BEGIN
-    PERFORM prefixroute._require_fit_servers(action, shards, t)
-       FROM unnest(prefixroute._changed_tables(plan)) t;
+    -- The answer depends only on a table's collations.
+    PERFORM prefixroute._require_fit_servers(action, shards, min(t::oid))
+       FROM unnest(prefixroute._changed_tables(plan)) t
+      GROUP BY ARRAY(SELECT DISTINCT a.attcollation FROM pg_attribute a
+                      WHERE a.attrelid = t AND a.attcollation NOT IN (0, 'default'::regcollation)
+                      ORDER BY 1);
     PERFORM prefixroute._refuse(action, ARRAY(
         SELECT format('On server %I, prefixroute does not speak protocol 2.  Update it.', s)
           FROM unnest(shards) s
@@ -189,6 +193,7 @@ $$;
 CREATE FUNCTION prefixroute._plan_transfer(request prefixroute._request, job integer) RETURNS jsonb
     LANGUAGE plpgsql VOLATILE STRICT PARALLEL UNSAFE
     SET search_path = pg_catalog, pg_temp SET jit = off SET quote_all_identifiers = off
+    SET plan_cache_mode = force_generic_plan
 AS $$
 DECLARE
     token constant text := (SELECT j.part->>'token' FROM prefixroute._jobs j WHERE j.id = job);
