@@ -1,4 +1,6 @@
 """Moves between servers under writers, with kills, crashes and changes in their way."""
+import contextlib
+
 from moving import INVENTORY, UNFINISHED, Background, wait_until
 from placing import AT_GATE, GATE, PlacementTestCase, Writers
 
@@ -87,3 +89,73 @@ class Kills(PlacementTestCase):
         self.assertEqual(self.db.column(INVENTORY), before)
         for shard in self.shards.values():
             self.assertEqual(shard("TABLE prefixroute.routed_tables"), [])
+
+    def test_sealed_rows_give_errors_until_the_coordinator_decides(self):
+        self.family(2)
+        self.call("move_partition('orders_p2_0', 'east')")
+        self.gates()
+        tenant, east = self.tenant_on("east"), self.shards["east"]
+        leaf = self.db.value("SELECT prefixroute.routing_map('orders')->'partitions'->0->>'name'")
+        self.interrupt("move_partition('orders_p2_0', 'west')", "coordinator", "switched", "mover")
+        number = self.interrupted()
+        for session, statement in [
+                (self.db, f"SELECT FROM orders WHERE key ^@ '{tenant}:'"), (east, f"TABLE {leaf}"),
+                (east, "DELETE FROM orders"), (east, f"INSERT INTO orders VALUES ('{tenant}:new')"),
+                (east, "TRUNCATE lines")]:
+            self.assert_refused(session, statement, "42P01")
+        for shard in self.shards.values():
+            self.assert_refused(shard, f"CALL prefixroute.cancel_move({shard.value(UNFINISHED)})",
+                                "55000", "only its coordinator")
+        self.assert_refused(self.db, "CALL prefixroute.move_partition('orders_p2_1', 'west')",
+                            "55000", "has not ended")
+
+        # The target is gone for good.
+        self.db("DROP SERVER west CASCADE")
+        del self.shards["west"]
+        self.call(f"cancel_move({number})")
+        self.assert_whole()
+
+
+class Changes(PlacementTestCase):
+    def setUp(self):
+        super().setUp()
+        self.family(2)
+        self.call("move_partition('orders_p2_0', 'east')")
+
+    @contextlib.contextmanager
+    def before_swap(self, server):
+        """Keeps a move from east to a server waiting for its locks, with its copy made."""
+        holder = self.session("east")
+        holder("BEGIN; LOCK ONLY orders IN ACCESS SHARE MODE")
+        mover = Background(self.session(),
+                           f"CALL prefixroute.move_partition('orders_p2_0', {server})")
+        wait_until(lambda: not mover.is_alive()
+                   or self.db("SELECT 1 FROM prefixroute.moves WHERE phase = 'swap'"))
+        yield mover
+        holder.close()
+
+    def test_direct_writes_of_any_size_arrive(self):
+        tenant, east = self.tenant_on("east"), self.shards["east"]
+        with self.before_swap("NULL") as mover:
+            # The log grows long enough to be replaced, and two unique values change places.
+            east(f"""INSERT INTO orders SELECT '{tenant}:big:' || i || repeat('x', 99)
+                       FROM generate_series(1, 12000) i;
+                     UPDATE orders SET code = 'moved' || code WHERE code IN ('0', '2');
+                     UPDATE orders SET code = 2 - right(code, 1)::int WHERE code ^@ 'moved';
+                     DELETE FROM orders WHERE code = '3';
+                     UPDATE lines SET key = key || '2'""")
+            self.rows = self.contents()
+        mover.finish()
+        self.assertEqual(self.places(), [None, None])
+        self.assert_whole()
+
+    def test_truncate_and_ddl_end_the_step_and_lose_nothing(self):
+        for server, change in [("east", "TRUNCATE lines"),
+                               ("west", "ALTER TABLE lines ADD CHECK (up <> '')")]:
+            with self.before_swap("'west'") as mover:
+                self.shards[server](change)
+                self.rows = self.contents()
+            self.assertIn("changed during the move", mover.outcome().pgerror)
+            self.call(f"cancel_move({self.db.value(UNFINISHED)})")
+            self.assertEqual(self.places(), ["east", None])
+        self.assert_whole()

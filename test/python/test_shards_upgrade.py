@@ -65,9 +65,14 @@ class RollingUpdate(ShardTestCase):
         self.db(f"SELECT prefixroute.drop_reference('reference_{step}')")
 
     def test_coordinator_first(self):
+        drain = "CALL prefixroute.rebalance_shards('orders', '{west}')"
         for step, session in zip("abc", [self.db, *self.shards.values()]):
+            if step == "c":
+                self.assert_refused(self.db, drain, "55000", "does not speak protocol 2")
             session(UPDATE)
             self.assert_everything_works(step)
+        self.db(drain)
+        self.assert_found_by_key(self.shards["west"], "orders", self.rows)
 
     def test_coordinator_last(self):
         for count, (step, name) in enumerate(zip("ab", SHARDS), 1):
