@@ -11,7 +11,7 @@ from harness import Report  # noqa: E402
 from support import Server  # noqa: E402
 
 PARTS = ["reads", "binding", "load", "joins", "shapes", "planning", "instructions", "growth",
-         "reports", "moves", "moves_live", "unique", "feed", "shard_queries"]
+         "reports", "moves", "moves_live", "unique", "feed", "shard_moves", "shard_queries"]
 RESULTS = Path("results")
 
 
