@@ -47,6 +47,16 @@ TABLE runs;
 RESET prefixroute.enable_binding;
 RESET plan_cache_mode;
 
+-- The same where no other index could find the rows, should the pattern be open.
+CREATE TABLE bare (LIKE t) PARTITION BY HASH (key prefix_ops);
+SELECT create_partitions('bare', 2);
+INSERT INTO bare TABLE t;
+CREATE INDEX ON bare (prefix(key), n);
+ANALYZE bare;
+SET app.pattern = 't1:%';
+SELECT test.answer(q), test.fetched(q) FROM concat($$SELECT n FROM bare
+    WHERE key LIKE current_setting('app.pattern') ORDER BY n DESC LIMIT 2$$) q;
+
 -- A column that is generated as the prefix may lead the index too.
 CREATE TABLE g (key text COLLATE "C" NOT NULL, n int, tenant text GENERATED ALWAYS AS (prefix(key)) STORED,
                 maybe text CHECK (maybe = prefix(key))) PARTITION BY HASH (key prefix_ops);
@@ -79,6 +89,14 @@ CALL test.make('s', 'second', 1, $$VALUES ('a'), ('x:a:1'), ('x:b:1')$$);
 CREATE INDEX ON s (split_part(key, ':', 2), n);
 SET enable_seqscan = off;
 SELECT test.rows($$SELECT * FROM s WHERE second(key) = 'a'$$);
+RESET enable_seqscan;
+
+-- A stricter rule's function still refuses such a key, though the index has answered.
+SELECT create_rule('loose', missing => 'whole_key');
+CALL test.make('w', 'loose', 1, $$VALUES ('a'), ('a:1')$$);
+CREATE INDEX ON w (loose(key), n);
+SET enable_seqscan = off;
+SELECT test.error($$SELECT * FROM w WHERE prefix(key) = 'a' ORDER BY n$$);
 RESET enable_seqscan;
 
 -- Row security still hides what it should.

@@ -78,6 +78,17 @@ head_is_prefix(const Rule *rule, Slice head, Slice *prefix)
 		   prefix->len + rule->delimiter_len == head.len;
 }
 
+/* Does the expression call a rule's function that refuses a key with no prefix? */
+static bool
+refuses_whole_keys(Node *node, void *context)
+{
+	const Rule *called =
+		node && IsA(node, FuncExpr) ? rule_of_prefix_call((FuncExpr *) node) : NULL;
+
+	return (called && !called->whole_key) ||
+		   expression_tree_walker(node, refuses_whole_keys, context);
+}
+
 /* Does the clause hold for every stored key that has this prefix? */
 static bool
 holds_for_prefix(const KeyInfo *keyinfo, Expr *clause, Expr *prefix)
@@ -87,7 +98,8 @@ holds_for_prefix(const KeyInfo *keyinfo, Expr *clause, Expr *prefix)
 	Slice found;
 	Slice head;
 
-	if (match == NULL)
+	if (match == NULL ||
+		(keyinfo->rule->whole_key && refuses_whole_keys((Node *) clause, NULL)))
 		return false;
 	if (!constant_text((Node *) prefix, &wanted))
 		return match->predicate.kind == PRED_PREFIX && equal(match->value, prefix);

@@ -116,11 +116,14 @@ can_be_second_way(const Ordering *ordering, const Path *path)
 			(path->pathtype == T_SeqScan && IsA(path, Path) && !is_model(ordering)));
 }
 
-/* What would be chosen without the index: in order if that can stop early, else cheapest.
+/*
+ * What would be chosen without the index: a scan in order if that can stop early, or else
+ * the cheapest.  If the leaf has none that will do, all of the index is read.
  */
 static Path *
-second_way(const Ordering *ordering, RelOptInfo *leaf, List *pathkeys)
+second_way(const Ordering *ordering, IndexOptInfo *index, List *pathkeys)
 {
+	RelOptInfo *leaf = index->rel;
 	Path *cheapest = NULL;
 	ListCell *cell;
 
@@ -135,30 +138,37 @@ second_way(const Ordering *ordering, RelOptInfo *leaf, List *pathkeys)
 			return path;
 		cheapest = cheapest ? cheapest : path;
 	}
-	return cheapest;
+	if (cheapest)
+		return cheapest;
+	return (Path *) create_index_path(ordering->keyinfo.root, index, NIL, NIL, NIL, NIL,
+									  ForwardScanDirection, false, NULL, 1.0, false);
 }
 
 /*
  * Merges an ordered scan of the prefix with another that runs only if there is no
- * prefix, and is then sorted.  Returns NULL if the leaf has no such scan.
+ * prefix, and is then sorted.  Returns NULL if the scan is parameterized.
  */
 Path *
-unless_open(const Ordering *ordering, Expr *prefix, IndexPath *scan)
+unless_open(const Ordering *ordering, IndexOptInfo *index, Expr *prefix, IndexPath *scan)
 {
 	PlannerInfo *root = ordering->keyinfo.root;
 	RelOptInfo *leaf = scan->path.parent;
-	Path *second = second_way(ordering, leaf, scan->path.pathkeys);
 	MergeAppendPath *merge;
+	Path *second;
 
-	if (second == NULL || scan->path.param_info)
+	if (scan->path.param_info)
 		return NULL;
+	second = second_way(ordering, index, scan->path.pathkeys);
 	merge = makeNode(MergeAppendPath);
 	merge->path = scan->path;
 	merge->path.type = T_MergeAppendPath;
 	merge->path.pathtype = T_MergeAppend;
 	merge->path.parallel_safe &= second->parallel_safe;
+
+	/* A row that is checked again after a wait goes to whichever scan runs first. */
 	merge->subpaths =
-		list_make2(scan, only_if(root, second, make_null_test(prefix, IS_NULL)));
+		list_make2(only_if(root, (Path *) scan, make_null_test(prefix, IS_NOT_NULL)),
+				   only_if(root, second, make_null_test(prefix, IS_NULL)));
 	merge->limit_tuples = -1;
 
 	/* With restrictions, core would look for partitions to prune among the two scans. */

@@ -324,7 +324,7 @@ serve_pattern_in_order(const Ordering *ordering, IndexOptInfo *original, Expr *p
 	{
 		foreach(scan, ordered_scans(root, lfirst(cell), equality))
 		{
-			Path *path = unless_open(ordering, prefix, lfirst(scan));
+			Path *path = unless_open(ordering, original, prefix, lfirst(scan));
 
 			if (path)
 				add_path(original->rel, path);

@@ -115,7 +115,8 @@ extern void prefix_index_add_paths(Ordering *ordering, RelOptInfo *leaf,
 /* open_pattern.c */
 extern Expr *prefix_at_run_time(const Ordering *ordering, List *matches);
 extern RestrictInfo *prefix_or_everything(const Ordering *ordering, Expr *prefix);
-extern Path *unless_open(const Ordering *ordering, Expr *prefix, IndexPath *scan);
+extern Path *unless_open(const Ordering *ordering, IndexOptInfo *index, Expr *prefix,
+						 IndexPath *scan);
 
 #pragma GCC visibility pop
 
