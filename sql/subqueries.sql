@@ -22,6 +22,9 @@ SELECT test.rows(q), test.reads(q, 'o'), test.reads(q, 'l') FROM unnest(ARRAY[
     $$SELECT * FROM (SELECT * FROM o WHERE key LIKE 't1:%' ORDER BY key LIMIT 3) s LEFT JOIN l ON fk = s.key$$,
     $$SELECT * FROM l WHERE key IN (SELECT key FROM l WHERE key LIKE 't1:%' ORDER BY key LIMIT 3)$$,
     $$WITH s AS MATERIALIZED (SELECT * FROM o WHERE key LIKE 't1:%') SELECT * FROM s JOIN l ON fk = s.key$$,
+    $$SELECT * FROM o JOIN (SELECT fk FROM l WHERE fk LIKE 't1:%' GROUP BY 1) s ON fk = key$$,
+    $$SELECT * FROM o JOIN (SELECT fk, sum(n) FROM l WHERE key LIKE 't1:%' GROUP BY 1) s ON fk = key$$,
+    $$SELECT * FROM (SELECT DISTINCT ON (fk) * FROM l ORDER BY fk, n) s WHERE key LIKE 't1:%'$$,
     $$SELECT * FROM (SELECT *, rank() OVER (PARTITION BY fk ORDER BY n) FROM l) s WHERE key LIKE 't1:%'$$,
     $$SELECT * FROM (SELECT *, count(*) OVER (PARTITION BY prefix(key)) FROM l) s WHERE key ^@ 't1:o:1'$$]) q;
 
@@ -32,6 +35,10 @@ SELECT test.rows(q), test.reads(q, 'l') FROM unnest(ARRAY[
     $$SELECT * FROM (SELECT *, count(*) OVER (PARTITION BY fk) FROM l ORDER BY key LIMIT 5) s WHERE key LIKE 't1:%'$$,
     $$SELECT * FROM (SELECT DISTINCT ON (n) *, count(*) OVER (PARTITION BY fk) FROM l ORDER BY n, key) s
        WHERE key LIKE 't1:%'$$,
+    $$SELECT * FROM (SELECT DISTINCT ON (maybe) * FROM l ORDER BY maybe, key) s WHERE key LIKE 't1:%'$$,
+    $$SELECT * FROM (SELECT maybe FROM l WHERE key LIKE 't1:%' GROUP BY 1) s, l WHERE l.n = 1$$,
+    $$SELECT * FROM (SELECT b.fk FROM l a, l b WHERE a.key = 't1:o:1:1' GROUP BY 1) s JOIN l USING (fk)$$,
+    $$SELECT * FROM (SELECT fk FROM l WHERE key LIKE 't1:%' GROUP BY ROLLUP (fk)) s, l WHERE l.n = 1$$,
     $$SELECT * FROM (SELECT *, count(*) OVER (PARTITION BY fk) FROM l) a,
                     (SELECT key FROM o OFFSET 0) b WHERE b.key LIKE 't1:%'$$,
     $$SELECT * FROM o RIGHT JOIN (SELECT fk FROM l GROUP BY 1) s ON fk = key AND key LIKE 't1:%'$$,

@@ -132,6 +132,7 @@ typedef RelFileNode Storage;
 #define expand_virtual_columns(node, table)                                              \
 	expand_generated_columns_in_expr(node, table, 1)
 #define primary_key_of(table) RelationGetPrimaryKeyIndex(table, false)
+#define ungrouped(query, node) flatten_group_exprs(NULL, query, node)
 #define SINCE_18(argument) argument,
 #define BEFORE_18(argument)
 #define collation_sorts_bytewise(oid) (pg_newlocale_from_collation(oid)->collate_is_c)
@@ -153,6 +154,7 @@ typedef RelFileNode Storage;
 #define set_enforced(constraint, enforced) ((void) 0)
 #define expand_virtual_columns(node, table) (node)
 #define primary_key_of(table) RelationGetPrimaryKeyIndex(table)
+#define ungrouped(query, node) (node)
 #define SINCE_18(argument)
 #define BEFORE_18(argument) , argument /* NOLINT(bugprone-macro-parentheses) */
 #define column_is_not_null(columns, attnum)                                              \

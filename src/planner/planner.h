@@ -30,6 +30,13 @@ copy_of(const void *source, size_t size)
 	return memcpy(palloc(size), source, size);
 }
 
+/* Is the prefix what split_part(key, delimiter, 1) gives? */
+static inline bool
+takes_first_segment(const Rule *rule)
+{
+	return rule->take == TAKE_SEGMENTS && rule->segments == 1;
+}
+
 /* objects.c: the extension's own objects that plans refer to */
 typedef struct PlannerObjects
 {
@@ -91,6 +98,7 @@ extern void subquery_lists_prepare(PlannerInfo *root, const RoutedRel *routed);
 extern Node *subquery_as_list(PlannerInfo *root, Node *clause);
 
 /* subquery_push.c */
+extern Expr *make_prefix_qual(const Rule *rule, Var *column, Expr *prefix);
 extern void subqueries_take_prefix(PlannerInfo *root, const RoutedRel *routed);
 
 /* colocated.c: columns that a CHECK ties to the key's prefix */

@@ -19,6 +19,7 @@
 #include "utils/fmgroids.h"
 
 #include "hint.h"
+#include "range_quals.h"
 
 typedef struct Push
 {
@@ -27,7 +28,7 @@ typedef struct Push
 } Push;
 
 /* Makes "split_part(column, delimiter, 1) = prefix". */
-static Expr *
+Expr *
 make_prefix_qual(const Rule *rule, Var *column, Expr *prefix)
 {
 	Oid collation = column->varcollid;
@@ -149,9 +150,9 @@ extend_join_tree(const Push *push, Node *node)
 	}
 }
 
-/* Do all the rows of each of a window's partitions have one prefix? */
+/* Do rows that agree in these columns, as in a window's partition, have one prefix? */
 static bool
-stays_in_prefix(const Push *push, WindowClause *window)
+stays_in_prefix(const Push *push, List *clauses)
 {
 	PlannerInfo *root = push->keyinfo.root;
 	List *columns =
@@ -159,7 +160,7 @@ stays_in_prefix(const Push *push, WindowClause *window)
 	ListCell *cell;
 	ListCell *column_cell;
 
-	foreach(cell, window->partitionClause)
+	foreach(cell, clauses)
 	{
 		SortGroupClause *clause = lfirst(cell);
 		Node *operand = get_sortgroupclause_expr(clause, root->parse->targetList);
@@ -211,11 +212,11 @@ relation_above(PlannerInfo *root)
 }
 
 /*
- * Core keeps a qual on the key above a window, as it would change the window's
- * rows.  Leaving out whole prefixes does not, if no partition of a window spans two.
+ * Core keeps a qual on the key above a window or DISTINCT ON, as it would change the
+ * rows of a group.  Leaving out whole prefixes does not, if no group spans two.
  */
 static void
-pull_through_windows(const Push *push)
+pull_from_above(const Push *push)
 {
 	PlannerInfo *root = push->keyinfo.root;
 	Query *query = root->parse;
@@ -225,7 +226,8 @@ pull_through_windows(const Push *push)
 	ListCell *cell;
 
 	if (query->hasAggs || query->groupClause != NIL || query->groupingSets != NIL ||
-		query->distinctClause != NIL || query->limitCount || query->limitOffset ||
+		(query->distinctClause != NIL && !stays_in_prefix(push, query->distinctClause)) ||
+		query->limitCount || query->limitOffset ||
 		list_length(query->jointree->fromlist) != 1 ||
 		!IsA(linitial(query->jointree->fromlist), RangeTblRef) ||
 		contain_volatile_functions((Node *) query) || !is_plain_text(push->routed->key) ||
@@ -234,16 +236,21 @@ pull_through_windows(const Push *push)
 		return;
 	foreach(cell, query->windowClause)
 	{
-		if (!stays_in_prefix(push, lfirst(cell)))
+		if (!stays_in_prefix(push, lfirst_node(WindowClause, cell)->partitionClause))
 			return;
 	}
 	prefix = fixed_prefix(
 		outside.rule,
 		match_clauses(&outside, extract_actual_clauses(above->baserestrictinfo, false)));
-	if (prefix && !has_exec_param((Node *) prefix, NULL))
-		query->jointree->quals =
-			(Node *) lappend((List *) query->jointree->quals,
-							 make_prefix_qual(outside.rule, push->routed->key, prefix));
+	if (prefix == NULL || has_exec_param((Node *) prefix, NULL))
+		return;
+	query->jointree->quals =
+		(Node *) lappend((List *) query->jointree->quals,
+						 make_prefix_qual(outside.rule, push->routed->key, prefix));
+
+	/* The qual above now lets every row through. */
+	foreach(cell, enforced_by_prefix(&outside, above, prefix))
+		lfirst_node(RestrictInfo, cell)->norm_selec = 1;
 }
 
 /* Called for a routed table as core builds it, which is before core reads any qual. */
@@ -255,11 +262,10 @@ subqueries_take_prefix(PlannerInfo *root, const RoutedRel *routed)
 	bool has_subquery = false;
 	ListCell *cell;
 
-	if (routed->rel->reloptkind != RELOPT_BASEREL || rule->take != TAKE_SEGMENTS ||
-		rule->segments != 1)
+	if (routed->rel->reloptkind != RELOPT_BASEREL || !takes_first_segment(rule))
 		return;
-	if (root->parse->hasWindowFuncs)
-		pull_through_windows(&push);
+	if (root->parse->hasWindowFuncs || root->parse->hasDistinctOn)
+		pull_from_above(&push);
 	foreach(cell, root->parse->rtable)
 		has_subquery |= lfirst_node(RangeTblEntry, cell)->subquery != NULL;
 	if (!has_subquery)
