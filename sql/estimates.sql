@@ -22,10 +22,25 @@ SELECT q AS query, within(2, q) FROM unnest(ARRAY[
     $$SELECT * FROM t WHERE key ^@ 'mid:' AND key LIKE 'mid:%'$$,
     $$SELECT prefix(key), count(*) FROM t GROUP BY 1$$, $$SELECT DISTINCT split_part(key, ':', 1) FROM t$$]) q;
 
+-- A condition that is also taken below a window counts once.
+SELECT within(2, $$SELECT * FROM (SELECT *, rank() OVER (PARTITION BY prefix(key) ORDER BY n) FROM t) s
+                    WHERE key LIKE 'mid:%'$$);
+
+-- Where a join fixes the tenant, each scan expects that tenant's rows, and no loop is chosen.
+CALL test.make('child', 'prefix', 4, 'TABLE keys');
+SELECT (s->>'Plan Rows')::numeric BETWEEN 60 / 5 AND 60 * 5 AS is_close, s->'Actual Loops' = '1' AS once
+  FROM test.scans(test.plan($$SELECT a.n, b.n, c.n FROM t a JOIN child b USING (key) JOIN child c USING (key)
+                               WHERE a.key LIKE 'small:%'$$)) s;
+
 -- Each value of a list counts in its own partition, however long the list is.
 SELECT n, within(2, format('SELECT * FROM t WHERE prefix(key) = ANY (%L)',
                            ARRAY(SELECT md5(i::text) FROM generate_series(1, n) i)))
   FROM unnest('{10,30,150}'::int[]) n;
+
+-- A tenant that no bound has is counted far enough to see that it is tiny.
+CALL test.make('medium', 'prefix', 1, $$SELECT format('t%s:%s', t, i) FROM generate_series(1, 40) t,
+    generate_series(1, CASE WHEN t = 25 THEN 2 ELSE 400 END) i$$);
+SELECT within(1, $$SELECT * FROM medium WHERE prefix(key) = 't25'$$);
 
 -- A tenant that is lost in a large bucket is counted, but only for those who may read it all.
 CALL test.make('large', 'prefix', 1, $$SELECT 'big:' || i FROM generate_series(1, 25000) i

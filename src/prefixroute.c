@@ -107,7 +107,7 @@ on_relation_stats(PlannerInfo *root, RangeTblEntry *entry, AttrNumber column,
 {
 	return (next_relation_stats_hook &&
 			next_relation_stats_hook(root, entry, column, variable)) ||
-		   (root->part_schemes != NIL && enable_planner &&
+		   (root->part_schemes != NIL && enable_planner && query_has_routed_table(root) &&
 			estimates_for_pattern(root, entry, column, variable));
 }
 

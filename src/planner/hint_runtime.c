@@ -278,6 +278,24 @@ find_targets(PlannerInfo *root, RelOptInfo *top, RelOptInfo *rel, List *targets)
 	return lappend(targets, target);
 }
 
+/* Did planning leave several partitions on any level? */
+static bool
+has_partitions_to_prune(const RelOptInfo *rel)
+{
+	int only;
+
+	while (rel && bms_get_singleton_member(rel->live_parts, &only) && rel->part_rels)
+		rel = rel->part_rels[only];
+	return rel && !bms_is_empty(rel->live_parts);
+}
+
+/* A table's routed levels, or none if there is nothing to prune. */
+static List *
+targets_of(PlannerInfo *root, RelOptInfo *rel)
+{
+	return has_partitions_to_prune(rel) ? find_targets(root, rel, rel, NIL) : NIL;
+}
+
 bool
 has_exec_param(Node *node, void *context)
 {
@@ -331,7 +349,7 @@ hints_for_table(PlannerInfo *root, RelOptInfo *rel, List *join_clauses)
 	ListCell *target_cell;
 	ListCell *cell;
 
-	foreach(target_cell, find_targets(root, rel, rel, NIL))
+	foreach(target_cell, targets_of(root, rel))
 	{
 		HintTarget *target = lfirst(target_cell);
 		List *at_startup = NIL;
@@ -385,7 +403,7 @@ prunes_at_run_time(PlannerInfo *root, RelOptInfo *rel)
 	ListCell *target_cell;
 	ListCell *cell;
 
-	foreach(target_cell, find_targets(root, rel, rel, NIL))
+	foreach(target_cell, targets_of(root, rel))
 	{
 		HintTarget *target = lfirst(target_cell);
 

@@ -401,6 +401,7 @@ index_ranges_add_paths(PlannerInfo *root, RelOptInfo *leaf)
 	}
 	foreach(cell, leaf->indexlist)
 		prefix_index_add_paths(&ordering, leaf, lfirst(cell));
+	estimates_for_joined_tenant(&ordering, leaf);
 	drop_enforced_filters(&ordering.keyinfo, leaf->pathlist);
 	drop_enforced_filters(&ordering.keyinfo, leaf->partial_pathlist);
 }

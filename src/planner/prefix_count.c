@@ -3,7 +3,7 @@
  *		Counts a small tenant's rows in the key's index.
  *
  * A histogram cannot tell a tenant that nearly fills a bucket from one with a single
- * row.  Where a bucket is large, we look in the index, as core does for a column's
+ * row.  Where that can matter, we look in the index, as core does for a column's
  * extremes.  That reads a page or two, and none of the table: dead rows count too.
  */
 #include "postgres.h"
@@ -19,10 +19,11 @@
 #include "range_bounds.h"
 #include "range_quals.h"
 
-/* With smaller buckets, a wrong guess does less harm than a look costs. */
-#define MIN_BUCKET_ROWS 200
-
+#define LARGE_BUCKET_ROWS 200
 #define MAX_COUNTED_ROWS 256
+
+/* A guess that is so many times too high does less harm than counting costs. */
+#define TOLERATED_ERROR 4
 
 /* Kept in a leaf's fdw_private, which an ordinary table has no use for. */
 typedef struct CountedPrefix
@@ -85,6 +86,17 @@ count_keys(PlannerInfo *root, IndexOptInfo *info, Slice head, int limit)
 	return count;
 }
 
+/* How far it pays to count a prefix's rows; 0 if not at all. */
+static int
+count_limit(const KeyInfo *keyinfo, RelOptInfo *leaf, Slice prefix, double guess)
+{
+	if (unresolved_share(keyinfo, leaf, prefix) * leaf->tuples >= LARGE_BUCKET_ROWS)
+		return MAX_COUNTED_ROWS;
+	if (guess <= TOLERATED_ERROR || histogram_has(keyinfo, leaf, prefix))
+		return 0;
+	return (int) Min(guess / TOLERATED_ERROR + 1, MAX_COUNTED_ROWS);
+}
+
 /* Called for the constant prefix by which core is about to estimate a leaf's rows. */
 void
 count_if_small(const KeyInfo *keyinfo, RelOptInfo *leaf, Slice prefix)
@@ -94,27 +106,27 @@ count_if_small(const KeyInfo *keyinfo, RelOptInfo *leaf, Slice prefix)
 	IndexOptInfo *index;
 	StringInfoData head;
 	double guess;
+	int limit;
 	int count;
 
-	if (leaf->fdw_private || !formula_prefix_leads(rule) ||
-		unresolved_share(keyinfo, leaf, prefix) * leaf->tuples < MIN_BUCKET_ROWS ||
-		(index = key_index(keyinfo, leaf)) == NULL ||
+	if (leaf->fdw_private || !formula_prefix_leads(rule))
+		return;
+	guess = histogram_share(keyinfo, leaf, prefix) * leaf->tuples;
+	limit = count_limit(keyinfo, leaf, prefix, guess);
+	if (limit == 0 || (index = key_index(keyinfo, leaf)) == NULL ||
 		!may_read_all_rows(keyinfo->root, leaf))
 		return;
 	initStringInfo(&head);
 	appendBinaryStringInfo(&head, prefix.data, (int) prefix.len);
 	appendBinaryStringInfo(&head, rule->delimiter, (int) rule->delimiter_len);
-	count =
-		count_keys(keyinfo->root, index, (Slice){head.data, head.len}, MAX_COUNTED_ROWS);
-	guess = histogram_share(keyinfo, leaf, prefix) * leaf->tuples;
+	count = count_keys(keyinfo->root, index, (Slice){head.data, head.len}, limit);
 
 	/* A tenant with no rows yet is probably about to get some, and a plan may be kept. */
 	if (count == 0)
 		return;
 	counted = palloc(sizeof(CountedPrefix));
 	counted->prefix = prefix;
-	counted->share =
-		(count < MAX_COUNTED_ROWS ? count : Max(count, guess)) / leaf->tuples;
+	counted->share = (count < limit ? count : Max(count, guess)) / leaf->tuples;
 	counted->share = Min(counted->share, 1);
 	leaf->fdw_private = counted;
 }

@@ -372,6 +372,16 @@ histogram_share(const KeyInfo *keyinfo, RelOptInfo *leaf, Slice prefix)
 	return tally ? tally->share : summary.unseen_share;
 }
 
+/* Did the sample find the prefix, other than as the first or the last of all? */
+bool
+histogram_has(const KeyInfo *keyinfo, RelOptInfo *leaf, Slice prefix)
+{
+	Summary summary = leaf_summary(keyinfo, leaf);
+	const Tally *tally = summary.count > 0 ? find_tally(&summary, prefix) : NULL;
+
+	return tally && (tally->bounds > 0 || tally->share > summary.bucket_share);
+}
+
 /* A bucket's share, if the prefix may have any part of one; otherwise 0. */
 double
 unresolved_share(const KeyInfo *keyinfo, RelOptInfo *leaf, Slice prefix)

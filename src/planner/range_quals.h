@@ -93,6 +93,9 @@ extern void estimate_ranges(PlannerInfo *root, IndexPath *path, double loop_coun
 							Cost *startup_cost, Cost *total_cost,
 							Selectivity *selectivity, double *correlation, double *pages);
 
+/* estimate_joined.c */
+extern void estimates_for_joined_tenant(const Ordering *ordering, RelOptInfo *leaf);
+
 /* exact.c */
 extern bool constant_text(Node *node, Slice *value);
 extern bool match_is_equivalent(const Match *match, Expr *clause);
