@@ -61,10 +61,12 @@ class Table:
     name: str
     rule: str
     options: dict
+    keys: list = field(default_factory=list)
 
 
 class Statement:
     """Builds one statement.  Its values become constants, parameters or run-time values."""
+    collate_odds = 0.15
 
     def __init__(self, rng, family, tables, collations):
         self.rng = rng
@@ -108,7 +110,8 @@ class Statement:
 
     def collate(self, deterministic=False):
         choices = [c for c in self.collations if not (deterministic and "caseless" in c)]
-        return f" COLLATE {self.rng.choice(choices)}" if self.rng.random() < 0.15 else ""
+        is_wanted = self.rng.random() < self.collate_odds
+        return f" COLLATE {self.rng.choice(choices)}" if is_wanted else ""
 
     def tenants(self, prefix):
         """A FROM item with a few tenants in the column t."""
@@ -226,10 +229,10 @@ class Statement:
             link += " AND " + self.condition(left + right)
         return link
 
-    def fenced(self, table):
+    def fenced(self, table, where=None):
         """A subquery that core plans by itself, with one right answer."""
         rng = self.rng
-        where = self.condition([("s", table)]) if rng.random() < 0.5 else "true"
+        where = where or (self.condition([("s", table)]) if rng.random() < 0.5 else "true")
         rest = f"FROM {table.name} s WHERE {where}"
         order = 'key COLLATE "C", fk COLLATE "C", n'
         by = rng.choice(["fk", "fk", "key", "n", self.prefix_term("s", table)]) + self.collate()
@@ -240,6 +243,7 @@ class Statement:
             f"SELECT DISTINCT ON (fk) key, fk, n {rest} ORDER BY fk, {order}",
             f"SELECT fk AS key, key AS fk, n {rest} OFFSET 0",
             f"SELECT key, fk, n {rest} ORDER BY {order} LIMIT 9",
+            f"SELECT DISTINCT ON ({by}) key, fk, n {rest} ORDER BY {by}, {order}",
             f"SELECT key, fk, (count(*) OVER (PARTITION BY {by}))::int AS n {rest}",
             f"SELECT key, fk, (count(*) OVER (PARTITION BY {by}))::int AS n {rest}"
             + rng.choice(["", " ORDER BY key, fk, 3 LIMIT 20"]),

@@ -10,6 +10,7 @@ import psycopg2
 
 import reference
 from queries import FAMILIES, TENANTS, Statement, Table, literal, own_function, random_key
+from scan_queries import ScanStatement
 from support import TestCase, create_rule
 
 QUERIES = int(os.environ.get("QUERIES", 3000))
@@ -21,6 +22,16 @@ SETTINGS = {"enable_partitionwise_join": 0.7, "enable_partitionwise_aggregate": 
             "enable_seqscan": 0.5, "enable_bitmapscan": 0.7, "enable_material": 0.6,
             "prefixroute.enable_planner": 0.95}
 
+# Without pruning, a value that is no prefix also meets the keys that start with it.
+SCAN_SETTINGS = {"enable_seqscan": 0, "enable_bitmapscan": 0.5, "enable_sort": 0.5,
+                 "enable_partition_pruning": 0.6}
+SCANS_PER_INDEX = 15
+
+# What ties fk to the key, whether fk may be NULL, and whether the key may.
+TIES = [("valid", True, False), ("valid", False, False), ("valid", True, True),
+        ("strict", True, False), ("strict", False, False), ("not valid", False, True),
+        ("not valid", True, False), ("alias", True, False), ("generated", True, False)]
+
 
 def depends_on_plan(answer):
     """Whether a bad pattern or a clash of collations is ever met depends on the plan, and only
@@ -30,15 +41,26 @@ def depends_on_plan(answer):
 
 
 class Differential(TestCase):
+    def next_tie(self, rng, options):
+        """Like rules take the ties in turn, so that no seed leaves one out."""
+        kind = bool({"segments", "take"} & set(options)), "missing" in options
+        if not self.ties.get(kind):
+            self.ties[kind] = rng.sample(TIES, len(TIES))
+        return self.ties[kind].pop()
+
+    def prefix_index(self, rng, term):
+        first = term.format(rng.choice(["key"] * 4 + ["fk"])) + rng.choice(
+            [""] * 3 + [f" COLLATE {collation}" for collation in self.collations])
+        return f"{first}, {rng.choice(['n', 'n DESC', 'n, key', 'key'])}"
+
     def create_table(self, rng, family, rule, number, has_icu):
         db, options = self.db, family.rules[rule]
         english = has_icu and rng.random() < 0.2
         name = f"{rule}_{number}{'_en' if english else ''}"
         text = rng.choice(["text", "text", "varchar(30)"]) + (
             " COLLATE public.english" if english else "")
-        key_nullable, fk_nullable = rng.random() < 0.25, rng.random() < 0.6
-        check = rng.choice(["valid", "strict", "strict", "not valid", "none", "generated"])
-        fk = f"{text} {'' if fk_nullable and check != 'strict' else 'NOT NULL'}"
+        check, fk_nullable, key_nullable = self.next_tie(rng, options)
+        fk = f"{text} {'' if fk_nullable else 'NOT NULL'}"
         if check == "generated":
             term = rng.choice([f"{rule}_calm({{}})"] * 3 + family.terms).format("key")
             fk = f"text GENERATED ALWAYS AS ({term}) STORED"
@@ -73,15 +95,17 @@ class Differential(TestCase):
             kin = [k for k in keys if check not in ("valid", "strict")
                    or reference.prefix_of(k, **(calm if check == "valid" else options))
                    == reference.prefix_of(key, **calm)]
+            if check == "alias":
+                kin = [reference.prefix_of(key, **calm)]
             rows.append((None if key_nullable and rng.random() < 0.1 else key,
                          None if "NOT NULL" not in fk and rng.random() < 0.2 else rng.choice(kin)))
         values = ", ".join(f"({literal(k)}, {'DEFAULT' if check == 'generated' else literal(v)}, "
                            f"{rng.randint(0, 3)})" for k, v in rows)
         for schema in "plain", "routed":
             db(f"INSERT INTO {schema}.{name} VALUES {values}")
-        if check not in ("none", "generated"):
-            cut = rule if check == "strict" and not key_nullable else f"{rule}_calm"
-            db(f"ALTER TABLE routed.{name} ADD CHECK ({cut}(fk) = {rule}_calm(key)) "
+        if check != "generated":
+            tied = {"strict": f"{rule}(fk)", "alias": "fk"}.get(check, f"{rule}_calm(fk)")
+            db(f"ALTER TABLE routed.{name} ADD CHECK ({tied} = {rule}_calm(key)) "
                + ("NOT VALID" if check == "not valid" else ""))
         if rng.random() < 0.7:
             column = "fk" if check == "valid" and rng.random() < 0.5 else "key"
@@ -93,12 +117,9 @@ class Differential(TestCase):
         db(f"CREATE INDEX ON routed.{name} ({second})")
         for term in [f"{rule}_calm({{}})"] + family.terms:
             if rng.random() < 0.6:
-                first = term.format(rng.choice(["key"] * 4 + ["fk"])) + rng.choice(
-                    [""] * 3 + [f" COLLATE {collation}" for collation in self.collations])
-                db(f"CREATE INDEX ON routed.{name} ({first}"
-                   f", {rng.choice(['n', 'n DESC', 'n, key', 'key'])}) "
+                db(f"CREATE INDEX ON routed.{name} ({self.prefix_index(rng, term)}) "
                    + rng.choice(["", "", "", "WHERE n > 0"]))
-        return Table(name, rule, options)
+        return Table(name, rule, options, [key for key, _ in rows if key is not None])
 
     def setUp(self):
         rng = random.Random(SEED)
@@ -116,7 +137,7 @@ class Differential(TestCase):
             db("""CREATE COLLATION caseless (provider = icu, locale = 'und-u-ks-level2',
                                              deterministic = false)""")
             self.collations += ["public.english", "public.caseless"]
-        self.tables = []
+        self.tables, self.ties = [], {}
         for family in FAMILIES:
             for rule, options in family.rules.items():
                 create_rule(db, rule, **options)
@@ -144,8 +165,25 @@ class Differential(TestCase):
         finally:
             db("ROLLBACK; DEALLOCATE ALL")
 
-    def test_same_answers(self):
-        outcomes = Counter()
+    def compare(self, statement, sql, odds, changed=None):
+        """Returns what kind of answer both schemas gave."""
+        rng = statement.rng
+        settings = "; ".join(
+            [f"SET LOCAL {name} = {rng.random() < on}" for name, on in odds.items()] +
+            [f"SET LOCAL plan_cache_mode = force_{rng.choice(['generic', 'custom'])}_plan",
+             f"SET LOCAL max_parallel_workers_per_gather = {2 * (rng.random() < 0.05)}"])
+        expected = self.answer("plain", "SET LOCAL max_parallel_workers_per_gather = 0",
+                               sql, statement.parameters, changed)
+        if isinstance(expected, tuple):
+            return expected[0]
+        found = self.answer("routed", settings, sql, statement.parameters, changed)
+        if depends_on_plan(found):
+            return found[0]
+        self.assertEqual(found, expected,
+                         f"\nSEED={SEED}:\n{settings}\n{sql}\n{statement.parameters}")
+        return "rows" if any(row[0] for row in expected) else "empty"
+
+    def any_statements(self):
         for number in range(QUERIES):
             rng = random.Random(f"{SEED}/{number}")
             family = rng.choice([0, 0, 0, 1, 2])
@@ -154,21 +192,39 @@ class Differential(TestCase):
             select = (statement.extremes if kind > 0.95 else statement.page if kind > 0.85
                       else statement.select)
             sql, changed = statement.change() if kind < 0.15 else (select(), None)
-            settings = "; ".join(
-                [f"SET LOCAL {name} = {rng.random() < odds}" for name, odds in SETTINGS.items()] +
-                [f"SET LOCAL plan_cache_mode = force_{rng.choice(['generic', 'custom'])}_plan",
-                 f"SET LOCAL max_parallel_workers_per_gather = {2 * (rng.random() < 0.05)}"])
+            yield self.compare(statement, sql, SETTINGS, changed)
 
-            expected = self.answer("plain", "SET LOCAL max_parallel_workers_per_gather = 0",
-                                   sql, statement.parameters, changed)
-            if isinstance(expected, tuple):
-                outcomes[expected[0]] += 1
-                continue
-            found = self.answer("routed", settings, sql, statement.parameters, changed)
-            if depends_on_plan(found):
-                outcomes[found[0]] += 1
-                continue
-            self.assertEqual(found, expected, f"\nSEED={SEED}, statement {number}:\n{settings}\n"
-                                              f"{sql}\n{statement.parameters}")
-            outcomes["rows" if any(row[0] for row in expected) else "empty"] += 1
-        self.assertGreater(outcomes["rows"], QUERIES * 0.5, outcomes)
+    def one_table(self, rng):
+        """Rules that take the first segment get the most from the planner."""
+        family = rng.choice([0] * 8 + [1, 2])
+        tables = self.tables[family]
+        weights = [1 if {"segments", "take"} & set(t.options) else 2 for t in tables]
+        return FAMILIES[family], rng.choices(tables, weights)[0]
+
+    def subqueries(self):
+        rng = random.Random(f"{SEED}/subqueries")
+        for _ in range(QUERIES // 2):
+            statement = ScanStatement(rng, *self.one_table(rng), self.collations)
+            yield self.compare(statement, statement.subquery(), SETTINGS)
+
+    def scans_of_one_index(self):
+        """Replaces the tables' indexes, and so comes last."""
+        rng = random.Random(f"{SEED}/scans")
+        for _ in range(QUERIES // SCANS_PER_INDEX):
+            family, table = self.one_table(rng)
+            term = rng.choice([f"{table.rule}_calm({{}})"] * 2 + family.terms)
+            index = rng.choice(["key text_pattern_ops", "fk text_pattern_ops, n",
+                                self.prefix_index(rng, term), self.prefix_index(rng, term)])
+            self.db("DROP INDEX " + self.db.value(
+                "SELECT string_agg(indexrelid::regclass::text, ', ') FROM pg_index "
+                "WHERE indrelid = %s::regclass", f"routed.{table.name}"))
+            self.db(f"CREATE INDEX ON routed.{table.name} ({index})")
+            for _ in range(SCANS_PER_INDEX):
+                statement = ScanStatement(rng, family, table, self.collations)
+                yield self.compare(statement, statement.scan(), SCAN_SETTINGS)
+
+    def test_same_answers(self):
+        for part in self.any_statements, self.subqueries, self.scans_of_one_index:
+            with self.subTest(part.__name__):
+                outcomes = Counter(part())
+                self.assertGreater(outcomes["rows"], sum(outcomes.values()) * 0.5, outcomes)
