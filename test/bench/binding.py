@@ -30,30 +30,32 @@ def create_shop(db, layout, schema, partitions):
                    f"{order}, t || ':customer:' || n / {TENANTS} % 10, n % 1000, "
                    f"{following}, {following} || ':%'"),
         "lines": (100, 'parent text COLLATE "C", amount int', f"{order} || ':1', {order}, 1")}
-    for table, (rows, columns, values) in tables.items():
-        db(f"""CREATE TABLE {table} ({'tenant text COLLATE "C", ' * layout.has_column}
-                                     key text COLLATE "C", {columns}) """
+    column = 'tenant text COLLATE "C", ' * layout.has_column
+    owned = "tenant" if layout.has_column else layout.prefix.format("")
+    for table, (_, columns, _) in tables.items():
+        db(f'CREATE TABLE {table} ({column}key text COLLATE "C", {columns}) '
            + (layout.partition_by and f"PARTITION BY HASH ({layout.partition_by})"))
+        db(layout.index.format(table))
+        db(f"""ALTER TABLE {table} ENABLE ROW LEVEL SECURITY;
+               CREATE POLICY own ON {table} USING ({owned} = current_setting('app.tenant'))""")
+    db(f'CREATE TABLE notes ({column}parent text COLLATE "C")')
+
+    # Core validates a later foreign key by one join to all partitions for each partition.
+    parents = {"orders": "customers", "lines": "orders"}
+    for child, parent in *parents.items(), ("notes", "orders"):
+        db(f"ALTER TABLE {child} ADD FOREIGN KEY ({owner}parent) REFERENCES {parent}")
+    for table, (rows, _, values) in reversed(tables.items()):
         for remainder in range(partitions):
             db(f"CREATE TABLE {table}_{remainder} PARTITION OF {table} "
                f"FOR VALUES WITH (MODULUS {partitions}, REMAINDER {remainder})")
-        db(f"""INSERT INTO {table} SELECT {'t, ' * layout.has_column}{values}
+        db(f"""SET LOCAL session_replication_role = replica;
+               INSERT INTO {table} SELECT {'t, ' * layout.has_column}{values}
                  FROM generate_series(0::bigint, {rows * TENANTS - 1}) n, concat({tenant}) t""")
-        db(layout.index.format(table))
-        owned = "tenant" if layout.has_column else layout.prefix.format("")
-        db(f"""ALTER TABLE {table} ENABLE ROW LEVEL SECURITY;
-               CREATE POLICY own ON {table} USING ({owned} = current_setting('app.tenant'))""")
-    for child, parent in ("orders", "customers"), ("lines", "orders"):
+    for child, parent in parents.items():
         db(f"CREATE INDEX ON {child} ({owner}parent)")
         if layout is OURS:
             db("SELECT prefixroute.add_foreign_key(%s, 'parent', %s)", child, parent)
-        else:
-            db(f"ALTER TABLE {child} ADD FOREIGN KEY ({owner}parent) REFERENCES {parent}")
-    db(f"""CREATE TABLE notes ({'tenant text COLLATE "C", ' * layout.has_column}
-                               parent text COLLATE "C",
-                               FOREIGN KEY ({owner}parent) REFERENCES orders);
-           GRANT USAGE ON SCHEMA {schema} TO web;
-           GRANT SELECT ON customers, orders, lines TO web""")
+    db(f"GRANT USAGE ON SCHEMA {schema} TO web; GRANT SELECT ON customers, orders, lines TO web")
     db("VACUUM (FREEZE, ANALYZE) customers, orders, lines")
 
 
