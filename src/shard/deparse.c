@@ -39,6 +39,7 @@
 #include "common/compat.h"
 #include "deparse.h"
 #include "rule/rule.h"
+#include "shard.h"
 
 const char *
 option_value(List *options, const char *name)
@@ -387,6 +388,25 @@ aggregate_can_go(Deparser *deparser, Aggref *call)
 		   is_sound((Node *) call, get_tlist_exprs(call->args, false));
 }
 
+/*
+ * Output functions pass for immutable though they go by extra_float_digits or
+ * bytea_output, as those of the geometric types do.  These types have one spelling.
+ */
+static bool
+is_written_alike(Oid type)
+{
+	static const Oid types[] = {BOOLOID, INT2OID, INT4OID,	INT8OID,	NUMERICOID,
+								OIDOID,	 TEXTOID, NAMEOID,	VARCHAROID, BPCHAROID,
+								UUIDOID, JSONOID, JSONBOID, INETOID,	CIDROID};
+
+	for (size_t i = 0; i < lengthof(types); i++)
+	{
+		if (type == types[i])
+			return true;
+	}
+	return false;
+}
+
 /* Judges the node itself, and not those below it. */
 static bool
 node_can_go(Deparser *deparser, Node *node)
@@ -428,10 +448,8 @@ node_can_go(Deparser *deparser, Node *node)
 		case T_CoerceViaIO:
 		{
 			Node *source = (Node *) ((CoerceViaIO *) node)->arg;
-			Oid type = getBaseType(exprType(source));
 
-			/* Settings change how these are written, though they pass for immutable. */
-			return type != FLOAT4OID && type != FLOAT8OID && type != BYTEAOID &&
+			return is_written_alike(getBaseType(exprType(source))) &&
 				   is_sound(node, list_make1(source));
 		}
 		case T_CaseExpr:
@@ -445,10 +463,18 @@ node_can_go(Deparser *deparser, Node *node)
 	}
 }
 
+static bool
+guards_its_arguments(const Node *node)
+{
+	return IsA(node, CaseExpr) || IsA(node, CoalesceExpr) ||
+		   (IsA(node, Aggref) && ((const Aggref *) node)->aggfilter);
+}
+
 static Node *
 remote_form(Node *node, void *context)
 {
 	Deparser *deparser = context;
+	bool was_guarded = deparser->is_guarded;
 
 	if (node == NULL || deparser->failed || IsA(node, SortGroupClause))
 		return node;
@@ -456,7 +482,7 @@ remote_form(Node *node, void *context)
 		return expression_tree_mutator(node, remote_form, context);
 	if (IsA(node, Var))
 		return remote_column(deparser, (Var *) node);
-	if (is_statement_value(node))
+	if (is_statement_value(node) && !(was_guarded && value_may_fail(node, NULL)))
 		return remote_value(deparser, node);
 
 	if (IsA(node, FuncExpr))
@@ -482,7 +508,10 @@ remote_form(Node *node, void *context)
 											: get_typcollation(cast->resulttype),
 						cast->resultcollid);
 	}
-	return expression_tree_mutator(node, remote_form, context);
+	deparser->is_guarded |= guards_its_arguments(node);
+	node = expression_tree_mutator(node, remote_form, context);
+	deparser->is_guarded = was_guarded;
+	return node;
 }
 
 /* Sets what postgres_fdw has set on the shard. */

@@ -21,6 +21,9 @@ typedef struct Deparser
 	List *parameters; /* otherwise, the expressions for $1, $2 and so on */
 	bool failed;	  /* something cannot be sent, and the text is of no use */
 
+	/* One server might never compute this part, so it must raise no error here. */
+	bool is_guarded;
+
 	/* The rest is private. */
 	List *varnos;
 	List *aliases;

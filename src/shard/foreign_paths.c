@@ -16,6 +16,7 @@
 #include "optimizer/clauses.h"
 #include "optimizer/optimizer.h"
 #include "utils/lsyscache.h"
+#include "utils/typcache.h"
 
 #include "planner/planner.h"
 #include "shard.h"
@@ -57,6 +58,12 @@ changes_collation(Node *node, void *context)
 	return expression_tree_walker(node, changes_collation, context);
 }
 
+static bool
+would_be_sent_wrongly(Node *node)
+{
+	return changes_collation(node, NULL) || case_guards_subquery(node, NULL);
+}
+
 /*
  * Must the coordinator test this itself?  A shard would test it in whatever order it
  * liked, and so perhaps on a row that a policy hides.
@@ -76,7 +83,9 @@ any_must_stay(PlannerInfo *root, List *clauses)
 
 	foreach(cell, clauses)
 	{
-		if (must_stay(root, lfirst(cell), 0))
+		RestrictInfo *info = lfirst(cell);
+
+		if (must_stay(root, info, 0) || case_guards_subquery((Node *) info->clause, NULL))
 			return true;
 	}
 	return false;
@@ -122,7 +131,7 @@ with_parameters(PlannerInfo *root, RestrictInfo *info)
 	if (!contain_mutable_functions((Node *) info->clause))
 		return info;
 	return make_clause_info(
-		root, (Expr *) stable_values_as_parameters((Node *) info->clause, root),
+		root, (Expr *) stable_values_as_parameters(root, (Node *) info->clause),
 		info->security_level);
 }
 
@@ -143,10 +152,11 @@ scan_size(PlannerInfo *root, RelOptInfo *leaf, Oid table)
 	foreach(cell, leaf->baserestrictinfo)
 	{
 		RestrictInfo *info = lfirst(cell);
+		bool guards = case_guards_subquery((Node *) info->clause, NULL);
 		Expr *head = NULL;
 
 		(void) refuse_transaction_columns((Node *) info->clause, NULL);
-		if (rule && !info->pseudoconstant)
+		if (rule && !info->pseudoconstant && !guards)
 		{
 			info = with_plain_value(root, with_parameters(root, info));
 			head = implied_head(rule, info->clause);
@@ -158,7 +168,7 @@ scan_size(PlannerInfo *root, RelOptInfo *leaf, Oid table)
 			llast_node(RestrictInfo, clauses)->norm_selec = 1;
 		}
 		if (!info->pseudoconstant &&
-			must_stay(root, info, leaf->baserestrict_min_security))
+			(guards || must_stay(root, info, leaf->baserestrict_min_security)))
 			info = held_back(root, info);
 		clauses = lappend(clauses, info);
 	}
@@ -298,6 +308,20 @@ recosted_join_paths(PlannerInfo *root, RelOptInfo *join, RelOptInfo *outer,
 			scan_costs[foreach_current_index(cell)];
 }
 
+/* postgres_fdw checks even the NULLs of an outer join against a column's domain. */
+static bool
+has_constrained_domain(const RelOptInfo *rel)
+{
+	ListCell *cell;
+
+	foreach(cell, rel->reltarget->exprs)
+	{
+		if (DomainHasConstraints(exprType(lfirst(cell))))
+			return true;
+	}
+	return false;
+}
+
 static void
 join_paths(PlannerInfo *root, RelOptInfo *join, RelOptInfo *outer, RelOptInfo *inner,
 		   JoinType type, JoinPathExtraData *extra)
@@ -309,6 +333,9 @@ join_paths(PlannerInfo *root, RelOptInfo *join, RelOptInfo *outer, RelOptInfo *i
 	 * stay here, and then asks the shard for columns that the join does not return.
 	 */
 	if (type == JOIN_SEMI || any_must_stay(root, extra->restrictlist))
+		return;
+	if (IS_OUTER_JOIN(type) && ((type != JOIN_RIGHT && has_constrained_domain(inner)) ||
+								(type != JOIN_LEFT && has_constrained_domain(outer))))
 		return;
 	if (shard->rule)
 		recosted_join_paths(root, join, outer, inner, type, extra);
@@ -346,8 +373,8 @@ upper_paths(PlannerInfo *root, UpperRelationKind stage, RelOptInfo *input,
 	ListCell *cell;
 
 	if (stage == UPPERREL_GROUP_AGG &&
-		(changes_collation((Node *) ((GroupPathExtraData *) extra)->targetList, NULL) ||
-		 changes_collation(((GroupPathExtraData *) extra)->havingQual, NULL)))
+		(would_be_sent_wrongly((Node *) ((GroupPathExtraData *) extra)->targetList) ||
+		 would_be_sent_wrongly(((GroupPathExtraData *) extra)->havingQual)))
 		return;
 	if (by_prefix)
 		output->pathlist = NIL;
@@ -401,11 +428,11 @@ plan_direct_modify(PlannerInfo *root, ModifyTable *plan, Index leaf, int positio
 	List *assignments = root->processed_tlist;
 	bool is_direct;
 
-	if (sharded_writes(root) != 1 || changes_collation((Node *) assignments, NULL))
+	if (sharded_writes(root) != 1 || would_be_sent_wrongly((Node *) assignments))
 		return false;
 	if (shard->rule)
 		root->processed_tlist =
-			(List *) stable_values_as_parameters((Node *) assignments, root);
+			(List *) stable_values_as_parameters(root, (Node *) assignments);
 	is_direct = shard->next->PlanDirectModify(root, plan, leaf, position);
 	root->processed_tlist = assignments;
 	return is_direct;

@@ -40,7 +40,8 @@ typedef struct WatchedScan
 	Oid server;
 	Oid mapped_user; /* a view's owner, or else "user" */
 	List *leaves;
-	bool is_fixed; /* it sends one and the same query, which is known from the start */
+	List *parameters; /* ExprStates */
+	bool is_fixed;	  /* it sends one and the same query, which is known from the start */
 	bool is_open;
 	bool has_ended;
 	bool has_failed; /* in another statement, whose error may have been caught */
@@ -236,6 +237,8 @@ fetch(WatchedScan *scan)
 	TupleTableSlot *slot;
 
 	scan->is_open = true;
+	if (opens)
+		compute_parameters(&scan->node->ss.ps, scan->parameters);
 	slot = scan->next->IterateForeignScan(scan->node);
 
 	/* Not before: computing a parameter can run a WITH query that writes. */
@@ -378,6 +381,7 @@ iterate_direct_modify(ForeignScanState *node)
 					 ((ForeignScan *) node->ss.ps.plan)->operation);
 	reads_refuse_other_mapping(write.leaf, write.server, write.user);
 	reads_before_write(&write);
+	compute_parameters(&node->ss.ps, scan->parameters);
 	slot = scan->next->IterateDirectModify(node);
 	refuse_if_late(scan, false);
 	reads_after_write(&write);
@@ -391,7 +395,10 @@ request(AsyncRequest *wish)
 	WatchedScan *scan = scan_of((ForeignScanState *) wish->requestee);
 
 	if (!scan->is_open)
+	{
+		compute_parameters(wish->requestee, scan->parameters);
 		refuse_if_late(scan, true);
+	}
 	scan->is_open = true;
 	scan->next->ForeignAsyncRequest(wish);
 }
@@ -458,6 +465,7 @@ watch(ForeignScanState *node)
 		.next = node->fdwroutine,
 		.node = node,
 		.server = plan->fs_server,
+		.parameters = ExecInitExprList(plan->fdw_exprs, &node->ss.ps),
 		.is_fixed = plan->operation == CMD_SELECT && !node->ss.ps.async_capable &&
 					!has_late_parameter((Node *) plan->fdw_exprs, estate),
 		.subtransaction = GetCurrentSubTransactionId(),

@@ -30,7 +30,11 @@ extern Expr *implied_head(const Rule *rule, Expr *clause);
 extern bool condition_may_leak(PlannerInfo *root, Expr *clause);
 
 /* stable.c */
-extern Node *stable_values_as_parameters(Node *node, void *root);
+extern bool value_may_fail(Node *node, void *context);
+extern bool case_guards_subquery(Node *node, void *context);
+extern Node *stable_values_as_parameters(PlannerInfo *root, Node *node);
+extern PlanState *init_scan_with_values(ForeignScan *plan, EState *estate, int flags);
+extern void compute_parameters(PlanState *node, List *parameters);
 extern bool has_late_parameter(Node *node, void *estate);
 
 /* whole_path.c */

@@ -225,7 +225,7 @@ update_action(Upsert *upsert)
 	ResultRelInfo *parent = upsert->to.modify->rootResultRelInfo;
 	Oid table = RelationGetRelid(parent->ri_RelationDesc);
 	Oid leaf = RelationGetRelid(upsert->leaf->ri_RelationDesc);
-	Deparser deparser = {.evaluator = &upsert->to.modify->ps};
+	Deparser deparser = {.evaluator = &upsert->to.modify->ps, .is_guarded = true};
 	StringInfoData sql;
 	ListCell *cell;
 

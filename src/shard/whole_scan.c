@@ -13,9 +13,11 @@
 #include "executor/executor.h"
 #include "foreign/foreign.h"
 #include "nodes/makefuncs.h"
+#include "nodes/nodeFuncs.h"
 #include "partitioning/partbounds.h"
 #include "partitioning/partdesc.h"
 #include "utils/guc.h"
+#include "utils/lsyscache.h"
 #include "utils/partcache.h"
 
 #include "common/compat.h"
@@ -157,7 +159,23 @@ entry_of_leaf(EState *estate, Oid leaf, Oid user)
 	elog(ERROR, "partition %u is not in the plan", leaf);
 }
 
-static Plan *
+/* postgres_fdw would check even the NULLs of an outer join against a column's domain. */
+static TargetEntry *
+without_domain(TargetEntry *column)
+{
+	Node *value = (Node *) column->expr;
+	int32 typmod = exprTypmod(value);
+	Oid type = getBaseTypeAndTypmod(exprType(value), &typmod);
+
+	if (type == exprType(value))
+		return column;
+	column = flatCopyTargetEntry(column);
+	column->expr = (Expr *) makeRelabelType(column->expr, type, typmod,
+											exprCollation(value), COERCE_IMPLICIT_CAST);
+	return column;
+}
+
+static ForeignScan *
 make_foreign_scan(WholeScan *scan, List *leaves)
 {
 	const CustomScan *plan = plan_of(scan);
@@ -173,8 +191,9 @@ make_foreign_scan(WholeScan *scan, List *leaves)
 	remote->scan.plan.targetlist = remote->scan.plan.initPlan = NIL;
 	foreach(cell, plan->custom_scan_tlist)
 	{
-		TargetEntry *column = lfirst(cell);
+		TargetEntry *column = without_domain(lfirst(cell));
 
+		remote->fdw_scan_tlist = lappend(remote->fdw_scan_tlist, column);
 		numbers = lappend_int(numbers, column->resno);
 		remote->scan.plan.targetlist =
 			lappend(remote->scan.plan.targetlist,
@@ -191,7 +210,6 @@ make_foreign_scan(WholeScan *scan, List *leaves)
 	set_scan_user(remote, user);
 	remote->operation = CMD_SELECT;
 	remote->fs_server = first->serverid;
-	remote->fdw_scan_tlist = plan->custom_scan_tlist;
 	remote->fdw_exprs = list_truncate(list_copy(plan->custom_exprs),
 									  intVal(private_of(scan, WHOLE_PARAMETERS)));
 
@@ -199,11 +217,11 @@ make_foreign_scan(WholeScan *scan, List *leaves)
 	remote->fdw_private =
 		list_make3(makeString(finish_sql(strVal(private_of(scan, WHOLE_SQL)), names)),
 				   numbers, makeInteger(fetch_size(first)));
-	return &remote->scan.plan;
+	return remote;
 }
 
-/* Sets "child", which it makes unless an earlier scan has.  Returns true if it is new. */
-static bool
+/* Sets "child", which it makes unless an earlier scan has. */
+static void
 use_child(WholeScan *scan, List *leaves)
 {
 	EState *estate = scan->base.ss.ps.state;
@@ -216,20 +234,22 @@ use_child(WholeScan *scan, List *leaves)
 		if (equal(lfirst(cell), leaves))
 		{
 			scan->child = list_nth(scan->base.custom_ps, foreach_current_index(cell));
-			return false;
+			return;
 		}
 	}
 	caller = MemoryContextSwitchTo(estate->es_query_cxt);
-	scan->child = ExecInitNode(leaves ? make_foreign_scan(scan, leaves)
-									  : linitial(plan_of(scan)->custom_plans),
-							   estate, scan->flags);
+	scan->child =
+		leaves
+			? init_scan_with_values(make_foreign_scan(scan, leaves), estate, scan->flags)
+			: ExecInitNode(linitial(plan_of(scan)->custom_plans), estate, scan->flags);
+	if (!(scan->flags & EXEC_FLAG_EXPLAIN_ONLY))
+		(void) reads_watch_plan(scan->child, NULL);
 	scan->choices = lappend(scan->choices, list_copy(leaves));
 	scan->base.custom_ps = lappend(scan->base.custom_ps, scan->child);
 	MemoryContextSwitchTo(caller);
-	return true;
 }
 
-static bool
+static void
 choose_child(WholeScan *scan)
 {
 	MemoryContext caller =
@@ -237,7 +257,7 @@ choose_child(WholeScan *scan)
 	List *leaves = choose_leaves(scan);
 
 	MemoryContextSwitchTo(caller);
-	return use_child(scan, leaves);
+	use_child(scan, leaves);
 }
 
 static void
@@ -258,9 +278,9 @@ begin(CustomScanState *node, EState *estate, int flags)
 	}
 	if (!scan->chooses_late &&
 		!(lacks_params(flags) && plan_of(scan)->custom_plans != NIL))
-		(void) choose_child(scan);
+		choose_child(scan);
 	else if (flags & EXEC_FLAG_EXPLAIN_ONLY)
-		(void) use_child(scan, NIL);
+		use_child(scan, NIL);
 }
 
 static TupleTableSlot *
@@ -271,8 +291,8 @@ run(CustomScanState *node)
 	TupleTableSlot *row;
 
 	ResetExprContext(self->ps_ExprContext);
-	if (scan->child == NULL && choose_child(scan))
-		(void) reads_watch_plan(scan->child, NULL);
+	if (scan->child == NULL)
+		choose_child(scan);
 	row = ExecProcNode(scan->child);
 	if (TupIsNull(row))
 		return NULL;

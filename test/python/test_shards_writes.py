@@ -177,6 +177,75 @@ class Upserts(Twins):
         self.assert_same(put + "9", "44000")
 
 
+class Expressions(Twins):
+    def statements(self, condition):
+        """One for each way in which a condition reaches a shard."""
+        tenant = f"key LIKE '{self.far}:%' AND {condition}"
+        return [f"SELECT key FROM orders o WHERE {condition}",
+                f"SELECT count(*) FROM orders o WHERE {tenant}",
+                f"UPDATE orders o SET n = 0 WHERE {condition}",
+                f"UPDATE orders o SET n = ({condition})::int",
+                f"DELETE FROM orders o WHERE {tenant}",
+                f"{UPSERT} {SOME} ON CONFLICT (key) DO UPDATE SET n = 0 WHERE {condition}"]
+
+    def test_values_are_computed_under_the_sessions_settings(self):
+        self.db("""CREATE FUNCTION unqualified() RETURNS text STABLE LANGUAGE plpgsql AS
+                       'BEGIN RETURN (SELECT v FROM words); END';
+                   CREATE TABLE words AS SELECT 'word' AS v;
+                   SET datestyle = german; SET intervalstyle = iso_8601;
+                   SET extra_float_digits = -3; SET app.third = '0.33333333333333333'""")
+        for value in ["current_date::text", "(now() - (now() - interval '1 hour'))::text",
+                      "current_setting('app.third')::float8::text", "unqualified()",
+                      "current_setting('datestyle')", "(SELECT current_date::text)"]:
+            self.on_both(f"UPDATE orders SET note = {value}")
+            for sql in self.statements(f"o.note = {value}"):
+                self.assert_same(sql)
+        self.assert_same(f"""SELECT (SELECT count(*) FROM orders WHERE key LIKE '{self.far}:%'
+                                        AND note = (current_date + i)::text)
+                               FROM generate_series(-1, 1) i""")
+        self.db("ALTER SERVER west OPTIONS (async_capable 'true')")
+        self.assert_same("SELECT key FROM orders WHERE note = current_date::text")
+
+    def test_a_cast_to_text_follows_the_sessions_settings(self):
+        self.db("SET extra_float_digits = -3; SET bytea_output = escape")
+        for value in ["o.n / 7::float8", "point(o.n / 7.0, 1)", "circle(point(0, 0), o.n / 7.0)",
+                      "int4send(o.n)"]:
+            self.on_both(f"UPDATE orders o SET note = ({value})::text")
+            for sql in self.statements(f"o.note = ({value})::text"):
+                self.assert_same(sql)
+
+    def test_a_value_that_no_row_needs_raises_no_error(self):
+        self.db("SET plan_cache_mode = force_generic_plan")
+        for value in "current_setting('app.unset')::int", "(SELECT n FROM plain.orders)":
+            for condition in [f"CASE WHEN o.n > 99 THEN {value} ELSE o.n END > 9",
+                              f"coalesce(o.n, {value}) > 9"]:
+                for sql in self.statements(condition):
+                    self.assert_same(sql)
+            self.assert_same(f"""SELECT sum(n + {value}) FILTER (WHERE n > 99) FROM orders
+                                  WHERE key LIKE '{self.far}:%'""")
+            put = f"{UPSERT} VALUES ('{{}}', 1) ON CONFLICT (key) DO UPDATE SET n = {value}"
+            self.assert_same(put.format(self.far + ":new"))
+            self.assert_same(put.format(self.far_key) + " WHERE o.n > 99")
+        for sql in self.statements("CASE WHEN $1 <> 0 THEN o.n + 1 / $1 ELSE o.n END > 9"):
+            self.assert_same(f"PREPARE q (int) AS {sql}; EXECUTE q(0)")
+
+        # A value that cannot fail is still sent.
+        for sql in self.statements("CASE WHEN o.n > 9 THEN now() END IS NULL")[:3]:
+            self.assertIn("CASE", self.remote_sql(sql)[0])
+
+    def test_an_outer_join_gives_null_for_any_domain(self):
+        for session in self.db, *self.shards.values():
+            session("CREATE DOMAIN public.sure AS integer NOT NULL")
+        self.shard("lines", columns="n sure", how="4, servers => '{east, west}'")
+        self.db("CREATE TABLE plain.lines (LIKE lines)")
+        self.on_both("INSERT INTO lines SELECT key, n FROM orders; ANALYZE lines")
+        for kind in "LEFT", "FULL":
+            for where in "true", f"key LIKE '{self.far}:%'":
+                side = f"(SELECT * FROM lines WHERE {where})"
+                self.assert_same(f"""SELECT a.n, b.n FROM {side} a {kind} JOIN {side} b
+                                         ON b.key = a.key AND b.n > 20""")
+
+
 class OwnWrites(Twins):
     def test_a_statement_does_not_see_its_own_writes(self):
         copy = "'t' || (n + 1) % 9 || ':copy' || key"
