@@ -216,6 +216,7 @@ on_executor_finish(QueryDesc *query)
 		standard_ExecutorFinish(query);
 	if (pushed)
 		PopActiveSnapshot();
+	writes_finish(query->estate);
 }
 
 static void

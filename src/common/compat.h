@@ -24,6 +24,7 @@
 #define parse_qualified_name(string) stringToQualifiedNameList(string, NULL)
 #define validates_constraint(type) ((type) == AT_ValidateConstraint)
 #define entry_is_read_as(entry, user) true
+#define set_entry_user(entry, user) ((void) 0)
 #define scan_user(scan, entry) ((scan)->checkAsUser)
 #define write_user(target, estate) ExecGetResultRelCheckAsUser(target, estate)
 #define set_scan_user(scan, user)                                                        \
@@ -66,6 +67,7 @@ typedef RelFileLocator Storage;
 #define validates_constraint(type)                                                       \
 	((type) == AT_ValidateConstraint || (type) == AT_ValidateConstraintRecurse)
 #define entry_is_read_as(entry, user) ((entry)->checkAsUser == (user))
+#define set_entry_user(entry, user) ((entry)->checkAsUser = (user))
 #define set_scan_user(scan, user) ((void) 0)
 #define scan_user(scan, entry) ((entry)->checkAsUser)
 #define write_user(target, estate)                                                       \
@@ -101,7 +103,7 @@ typedef RelFileNode Storage;
 #endif
 
 #if PG_VERSION_NUM >= 160000
-#define lacks_params(flags) (((flags) & EXEC_FLAG_EXPLAIN_GENERIC) != 0)
+#define lacks_params(flags) (((flags) &EXEC_FLAG_EXPLAIN_GENERIC) != 0)
 #else
 #define lacks_params(flags) false
 #endif

@@ -97,6 +97,45 @@ BEGIN ATOMIC
      ORDER BY 1;
 END;
 
+-- The foreign keys that a table or its partitions have on a shard, and what they refer to.
+CREATE FUNCTION prefixroute._shard_actions(tbl regclass, server text)
+    RETURNS TABLE (name text, on_delete text, on_update text, parent text, columns name[])
+    LANGUAGE sql VOLATILE STRICT PARALLEL UNSAFE
+    SET search_path = pg_catalog, pg_temp
+BEGIN ATOMIC
+    SELECT * FROM jsonb_to_recordset(prefixroute._ask(server, format($sql$
+        SELECT jsonb_agg(a) FROM (
+            SELECT k.conname, k.confdeltype, k.confupdtype,
+                   coalesce(pg_partition_root(k.confrelid), k.confrelid)::text,
+                   ARRAY(SELECT attname FROM pg_attribute
+                          WHERE attrelid = k.confrelid AND attnum = ANY (k.confkey))
+              FROM pg_constraint k
+             WHERE k.contype = 'f' AND k.conparentid = 0
+               AND pg_partition_root(k.conrelid) = to_regclass(%L)
+        ) a (name, on_delete, on_update, parent, columns)
+        $sql$, tbl))::jsonb) a (name text, on_delete text, on_update text, parent text,
+                                columns name[]);
+END;
+
+-- What the coordinator would miss of those keys' actions.  cascade.c expects an ON UPDATE action
+-- only for the columns of a table's unique indexes.
+CREATE FUNCTION prefixroute._unseen_actions(tbl regclass, server text) RETURNS SETOF text
+    LANGUAGE sql VOLATILE STRICT PARALLEL UNSAFE
+BEGIN ATOMIC
+    WITH actions AS (SELECT * FROM prefixroute._shard_actions(tbl, server))
+    SELECT m.problem
+      FROM actions a, prefixroute._missed_actions(tbl, a.name, a.on_delete, a.on_update) m
+    UNION
+    SELECT format('On server %I, foreign key %I acts on updates of %s.%I, which is in no unique '
+                  'index of the coordinator.', server, a.name, a.parent, c.attname)
+      FROM actions a
+      JOIN pg_attribute c ON c.attrelid = to_regclass(a.parent) AND c.attname = ANY (a.columns)
+     WHERE a.on_update IN ('c', 'n', 'd')
+       AND (SELECT bool_or(c.attnum = ANY (i.indkey[0:i.indnkeyatts - 1])) IS FALSE FROM pg_index i
+             WHERE i.indrelid = c.attrelid AND i.indisunique)
+     ORDER BY 1;
+END;
+
 CREATE FUNCTION prefixroute.check_shards(tbl regclass) RETURNS TABLE (server text, problem text)
     LANGUAGE plpgsql VOLATILE CALLED ON NULL INPUT PARALLEL UNSAFE
     SET search_path = pg_catalog, pg_temp
@@ -130,6 +169,8 @@ BEGIN
         RETURN QUERY SELECT server, unnest(problems);
     END LOOP;
     RETURN QUERY SELECT s.name, prefixroute._missing_objects(tbl, s.name, here, shards)
+                   FROM unnest(servers) s (name) WHERE shards ? s.name;
+    RETURN QUERY SELECT s.name, prefixroute._unseen_actions(tbl, s.name)
                    FROM unnest(servers) s (name) WHERE shards ? s.name;
     RETURN QUERY SELECT NULL::text,
                         format('Table %s is a partition, and shards do not check its bounds.', tbl)

@@ -59,13 +59,14 @@ typedef struct WatchedScan
 
 typedef struct LastWrite
 {
-	Oid target; /* a leaf, or a server for all its leaves */
+	Oid leaf;
 	CommandId command;
 	List *users; /* of all the transaction's writes */
 } LastWrite;
 
 static dlist_head scans = DLIST_STATIC_INIT(scans);
 static HTAB *last_writes; /* of this transaction */
+static List *causes;	  /* of cascades, likewise */
 
 static WatchedScan *
 scan_of(ForeignScanState *node)
@@ -77,10 +78,12 @@ static void
 forget_writes(void *arg)
 {
 	last_writes = NULL;
+	causes = NIL;
 }
 
-static void
-remember_write(Oid target, const ShardWrite *write)
+/* Called once a write has been sent. */
+void
+reads_after_write(const ShardWrite *write)
 {
 	MemoryContext caller;
 	LastWrite *last;
@@ -97,36 +100,37 @@ remember_write(Oid target, const ShardWrite *write)
 								  HASH_ELEM | HASH_BLOBS | HASH_CONTEXT);
 		MemoryContextRegisterResetCallback(TopTransactionContext, &at_end);
 	}
-	last = hash_search(last_writes, &target, HASH_ENTER, &found);
+	last = hash_search(last_writes, &write->leaf, HASH_ENTER, &found);
 	if (!found)
-		*last = (LastWrite){target, write->command, NIL};
+		*last = (LastWrite){write->leaf, write->command, NIL};
 	last->command = Max(last->command, write->command);
 	caller = MemoryContextSwitchTo(TopTransactionContext);
 	last->users = list_append_unique_oid(last->users, write->user);
 	MemoryContextSwitchTo(caller);
-}
-
-/* Called once a write has been sent. */
-void
-reads_after_write(const ShardWrite *write)
-{
-	remember_write(write->leaf, write);
-	if (write->cascades)
-		remember_write(write->server, write);
+	cascade_note(&causes, write, TopTransactionContext);
 }
 
 static LastWrite *
-last_write(Oid target)
+last_write(Oid leaf)
 {
-	return last_writes ? hash_search(last_writes, &target, HASH_FIND, NULL) : NULL;
+	return last_writes ? hash_search(last_writes, &leaf, HASH_FIND, NULL) : NULL;
 }
 
 static bool
-was_written_since(Oid target, CommandId command)
+was_written_since(Oid leaf, CommandId command)
 {
-	LastWrite *last = last_write(target);
+	LastWrite *last = last_write(leaf);
 
 	return last && last->command >= command;
+}
+
+/* Can a cascade, or a later command, have changed rows under the write's statement? */
+bool
+was_changed_indirectly(const ShardWrite *write)
+{
+	return was_written_since(write->leaf, write->command + 1) ||
+		   cascade_reaches(causes, write->command, write->leaf, write->server,
+						   write->user);
 }
 
 /* Each user mapping has its own connection, and so its own transaction on the shard. */
@@ -159,10 +163,12 @@ refuse_if_late(const WatchedScan *scan, bool only_reads)
 
 	foreach(cell, scan->leaves)
 	{
-		writes_before_read(scan->node->ss.ps.state, lfirst_oid(cell));
+		writes_before_read(scan->node->ss.ps.state, lfirst_oid(cell), scan->server,
+						   scan->mapped_user);
 		reads_refuse_other_mapping(lfirst_oid(cell), scan->server, scan->mapped_user);
 		if (was_written_since(lfirst_oid(cell), began) ||
-			was_written_since(scan->server, only_reads ? began : began + 1))
+			cascade_reaches(causes, only_reads ? began : began + 1, lfirst_oid(cell),
+							scan->server, scan->mapped_user))
 			ereport(ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
 					errmsg("cannot read foreign partition \"%s\" as it was when the "
 						   "statement began",
@@ -361,7 +367,7 @@ reads_before_write(const ShardWrite *write)
 		WatchedScan *scan = dlist_container(WatchedScan, link, each.cur);
 
 		if (scan->server == write->server && can_open_early(scan) &&
-			(write->cascades || list_member_oid(scan->leaves, write->leaf)))
+			(write->causes != NIL || list_member_oid(scan->leaves, write->leaf)))
 			open_early(scan);
 	}
 }
@@ -384,7 +390,7 @@ iterate_direct_modify(ForeignScanState *node)
 	compute_parameters(&node->ss.ps, scan->parameters);
 	slot = scan->next->IterateDirectModify(node);
 	refuse_if_late(scan, false);
-	reads_after_write(&write);
+	writer_note_whole(node->resultRelInfo, &write);
 	return slot;
 }
 

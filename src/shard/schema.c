@@ -3,12 +3,18 @@
  *		Follows the commands that change a sharded table on its coordinator.
  *
  * Core reads no foreign partition's rows for a new constraint, and yet plans by
- * it.  Nor does it build an index on one.
+ * it.  Nor does it build an index on one, or know of its foreign keys.
  */
 #include "postgres.h"
 
+#include "access/htup_details.h"
+#include "access/table.h"
 #include "catalog/index.h"
+#include "catalog/objectaddress.h"
+#include "catalog/partition.h"
 #include "catalog/pg_class.h"
+#include "catalog/pg_inherits.h"
+#include "catalog/pg_trigger.h"
 #include "storage/lmgr.h"
 #include "utils/builtins.h"
 #include "utils/guc.h"
@@ -48,6 +54,43 @@ asserts_something(const CollectedATSubcmd *done)
 	return validates_constraint(command->subtype);
 }
 
+static bool
+attaches_partition(const CollectedCommand *command)
+{
+	List *done = command->d.alterTable.subcmds;
+
+	return done != NIL &&
+		   castNode(AlterTableCmd, ((CollectedATSubcmd *) linitial(done))->parsetree)
+				   ->subtype == AT_AttachPartition;
+}
+
+/*
+ * No shard would check the bounds.  PostgreSQL 15 does not record which partition was
+ * attached, so we look at each that has partitions.  The table's lock keeps them there.
+ */
+static void
+refuse_sharded_partition(Oid table)
+{
+	ListCell *cell;
+
+	foreach(cell, find_inheritance_children(table, NoLock))
+	{
+		Oid partition = lfirst_oid(cell);
+
+		/* The command holds a stronger lock on its own, and need not wait for others. */
+		if (get_rel_relkind(partition) != RELKIND_PARTITIONED_TABLE ||
+			!ConditionalLockRelationOid(partition, AccessShareLock))
+			continue;
+		if (table_is_sharded(partition))
+			ereport(ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
+					errmsg("sharded table \"%s\" cannot be a partition",
+						   get_rel_name(partition)),
+					errdetail("Its shards would not check the partition's bounds."),
+					errhint("Read both tables through a view with UNION ALL."));
+		UnlockRelationOid(partition, AccessShareLock);
+	}
+}
+
 static void
 table_altered(const CollectedCommand *command)
 {
@@ -61,6 +104,8 @@ table_altered(const CollectedCommand *command)
 
 	/* ALTER INDEX may not have locked the table. */
 	LockRelationOid(table, AccessShareLock);
+	if (attaches_partition(command) && is_users_change())
+		refuse_sharded_partition(table);
 	if (!table_is_sharded(table))
 		return;
 	keys_validate(table);
@@ -91,6 +136,35 @@ index_created(Oid index)
 						quote_literal_cstr(qualified_name(table))));
 }
 
+/* The sharded table that a relation is, or is a foreign partition of; or InvalidOid. */
+static Oid
+sharded_table_of(Oid relation)
+{
+	if (get_rel_relkind(relation) == RELKIND_FOREIGN_TABLE &&
+		get_rel_relispartition(relation))
+	{
+		relation = get_partition_parent(relation, true);
+		LockRelationOid(relation, AccessShareLock);
+	}
+	return table_is_sharded(relation) ? relation : InvalidOid;
+}
+
+static void
+trigger_created(Oid trigger)
+{
+	Relation catalog = table_open(TriggerRelationId, AccessShareLock);
+	HeapTuple row = get_catalog_object_by_oid(catalog, Anum_pg_trigger_oid, trigger);
+	Form_pg_trigger form = row ? (Form_pg_trigger) GETSTRUCT(row) : NULL;
+	Oid table;
+
+	table_close(catalog, AccessShareLock);
+	if (form && (TRIGGER_FOR_DELETE(form->tgtype) || TRIGGER_FOR_UPDATE(form->tgtype)) &&
+		OidIsValid(table = sharded_table_of(form->tgrelid)))
+		(void) query_value("SELECT prefixroute._require_trigger_to_hold("
+						   "$1::pg_catalog.oid, $2::pg_catalog.oid)",
+						   oid_text(table), oid_text(trigger), NULL);
+}
+
 static void
 follow(const CollectedCommand *command)
 {
@@ -99,6 +173,9 @@ follow(const CollectedCommand *command)
 	else if (command->type == SCT_Simple && IsA(command->parsetree, IndexStmt) &&
 			 !((IndexStmt *) command->parsetree)->isconstraint)
 		index_created(command->d.simple.address.objectId);
+	else if (command->type == SCT_Simple && IsA(command->parsetree, CreateTrigStmt) &&
+			 is_users_change())
+		trigger_created(command->d.simple.address.objectId);
 }
 
 /* On ddl_command_end. */

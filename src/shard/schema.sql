@@ -14,11 +14,12 @@ CREATE FUNCTION prefixroute._follow_shards() RETURNS event_trigger
     LANGUAGE c AS 'MODULE_PATHNAME', 'prefixroute_follow_shards';
 
 CREATE EVENT TRIGGER prefixroute_follow_shards ON ddl_command_end
-    WHEN TAG IN ('ALTER TABLE', 'CREATE FOREIGN TABLE', 'CREATE INDEX', 'ALTER INDEX')
+    WHEN TAG IN ('ALTER TABLE', 'CREATE FOREIGN TABLE', 'CREATE INDEX', 'ALTER INDEX',
+                 'CREATE TRIGGER')
     EXECUTE FUNCTION prefixroute._follow_shards();
 ALTER EVENT TRIGGER prefixroute_follow_shards ENABLE ALWAYS;
 COMMENT ON EVENT TRIGGER prefixroute_follow_shards IS
-    'keeps the indexes and constraints of a sharded table true of its shards';
+    'keeps the indexes, constraints and triggers of a sharded table true of its shards';
 
 -- Raises unless every shard enforces each CHECK and NOT NULL that the planner relies on here.
 CREATE FUNCTION prefixroute._require_shard_constraints(tbl regclass) RETURNS void
@@ -51,6 +52,15 @@ BEGIN
     END IF;
 END
 $$;
+
+CREATE FUNCTION prefixroute._require_trigger_to_hold(tbl regclass, trigger oid) RETURNS void
+    LANGUAGE sql VOLATILE STRICT PARALLEL UNSAFE
+    SET search_path = pg_catalog, pg_temp
+    RETURN prefixroute._refuse(format('create this trigger on sharded table %s', tbl), ARRAY(
+        SELECT m.problem
+          FROM unnest(prefixroute._servers(tbl)) s, prefixroute._shard_actions(tbl, s) a,
+               prefixroute._missed_actions(tbl, a.name, a.on_delete, a.on_update) m
+         WHERE m.trigger = _require_trigger_to_hold.trigger));
 
 -- Runs one statement outside the transaction that _remote() opens.
 CREATE FUNCTION prefixroute._run_alone(server text, statement text, path text) RETURNS text

@@ -107,3 +107,38 @@ send_once(const Destination *to, const RowStatement *statement, TupleTableSlot *
 	to->fdw->EndDirectModify(node);
 	return TupIsNull(stored) ? NULL : row;
 }
+
+/* Runs a query on a leaf's shard, in the transaction that "user" has there. */
+bool
+send_finds_row(Oid leaf, Oid user, char *query)
+{
+	EState *estate = CreateExecutorState();
+	MemoryContext caller = MemoryContextSwitchTo(estate->es_query_cxt);
+	RangeTblEntry *entry = makeNode(RangeTblEntry);
+	ForeignScan *plan = makeNode(ForeignScan);
+	PlanState *node;
+	TupleTableSlot *row;
+	bool found;
+
+	entry->rtekind = RTE_RELATION;
+	entry->relid = leaf;
+	set_entry_user(entry, user);
+	estate->es_range_table = list_make1(entry);
+	estate->es_range_table_size = 1;
+
+	plan->operation = CMD_SELECT;
+	plan->fs_server = GetForeignServerIdByRelId(leaf);
+	plan->fs_relids = bms_make_singleton(1);
+	set_scan_user(plan, user);
+
+	/* In the order of postgres_fdw's FdwScanPrivateIndex. */
+	plan->fdw_private = list_make3(makeString(query), NIL, makeInteger(1));
+	node = ExecInitNode(&plan->scan.plan, estate, 0);
+	row = ExecProcNode(node);
+	found = !TupIsNull(row);
+	ExecEndNode(node);
+	ExecResetTupleTable(estate->es_tupleTable, false);
+	MemoryContextSwitchTo(caller);
+	FreeExecutorState(estate);
+	return found;
+}

@@ -29,6 +29,7 @@ typedef struct RowStatement
 extern ResultRelInfo *send_prepare(const Destination *to, const RowStatement *statement);
 extern TupleTableSlot *send_once(const Destination *to, const RowStatement *statement,
 								 TupleTableSlot *row);
+extern bool send_finds_row(Oid leaf, Oid user, char *query);
 
 #pragma GCC visibility pop
 

@@ -40,16 +40,32 @@ extern bool has_late_parameter(Node *node, void *estate);
 /* whole_path.c */
 extern void whole_replace_paths(PlannerInfo *root, RelOptInfo *final);
 
-/* reads.c */
+#define CAUSE_DELETE ""
+
+/* What one part of a statement sends to one foreign partition. */
 typedef struct ShardWrite
 {
 	CommandId command;
+	Oid table; /* that the statement names */
 	Oid leaf;
 	Oid server;
-	Oid user;	   /* whose user mapping applies */
-	bool cascades; /* a foreign key on the shard may take it to other tables */
+	Oid user;		/* whose user mapping applies */
+	AttrNumber key; /* in the leaf; invalid unless an upsert could meet the row again */
+
+	/* What a foreign key could act on: CAUSE_DELETE, or the names of changed columns. */
+	List *causes;
 } ShardWrite;
 
+/* cascade.c */
+extern List *cascade_columns(ResultRelInfo *leaf);
+extern List *columns_assigned(EState *estate, ResultRelInfo *leaf, List *numbers);
+extern List *columns_changed(EState *estate, TupleTableSlot *old, TupleTableSlot *new,
+							 List *numbers);
+extern void cascade_note(List **causes, const ShardWrite *write, MemoryContext memory);
+extern bool cascade_reaches(List *causes, CommandId since, Oid leaf, Oid server,
+							Oid user);
+
+/* reads.c */
 extern void reads_init(void);
 extern void reads_watch(QueryDesc *query);
 extern bool reads_watch_plan(PlanState *node, void *context);
@@ -58,13 +74,18 @@ extern bool reads_are_watched(void);
 extern bool reads_come_late(const EState *estate);
 extern void reads_before_write(const ShardWrite *write);
 extern void reads_after_write(const ShardWrite *write);
+extern bool was_changed_indirectly(const ShardWrite *write);
+
+/* writer.c */
+extern ShardWrite write_to(EState *estate, ResultRelInfo *leaf, CmdType type);
+extern void writer_note_whole(const ResultRelInfo *leaf, const ShardWrite *write);
+extern bool refuse_transaction_columns(Node *node, void *context);
 
 /* writes.c */
 extern void writes_watch(QueryDesc *query);
+extern void writes_finish(const EState *estate);
 extern void writes_before_copy(const CopyStmt *copy);
-extern ShardWrite write_to(EState *estate, ResultRelInfo *leaf, CmdType type);
-extern void writes_before_read(const EState *reader, Oid leaf);
-extern bool refuse_transaction_columns(Node *node, void *context);
+extern void writes_before_read(const EState *reader, Oid leaf, Oid server, Oid user);
 
 /* pushdown.c */
 extern void pushdown_prepare(PlannerInfo *root, RelOptInfo *rel, bool optimize);

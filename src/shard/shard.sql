@@ -194,6 +194,27 @@ BEGIN ATOMIC
            prefixroute._remote(c.servers, c.commands, path) r;
 END;
 
+-- A shard carries out a foreign key's actions by itself.  These are the coordinator's triggers that
+-- would miss them.  The actions are given as in pg_constraint.
+CREATE FUNCTION prefixroute._missed_actions(tbl regclass, foreign_key text, on_delete text,
+                                            on_update text)
+    RETURNS TABLE (trigger oid, problem text)
+    LANGUAGE sql STABLE CALLED ON NULL INPUT PARALLEL RESTRICTED
+BEGIN ATOMIC
+    SELECT t.oid, format('Trigger %I on %s would miss the changes that %s makes on a shard.',
+                         t.tgname, t.tgrelid::regclass,
+                         coalesce('foreign key ' || quote_ident(foreign_key), 'the foreign key'))
+      FROM pg_trigger t JOIN pg_proc f ON f.oid = t.tgfoid,
+           (VALUES (8, 16)) tgtype_bit (for_delete, for_update)
+     WHERE t.tgrelid IN (SELECT tbl UNION ALL SELECT b.partition FROM prefixroute._bounds(tbl) b
+                                               WHERE b.server IS NOT NULL)
+       AND t.tgparentid = 0 AND NOT t.tgisinternal
+       AND f.pronamespace <> 'prefixroute'::regnamespace
+       AND (t.tgtype & for_delete <> 0 AND on_delete = 'c'
+            OR t.tgtype & for_update <> 0
+               AND (on_delete IN ('n', 'd') OR on_update IN ('c', 'n', 'd')));
+END;
+
 -- A foreign key cannot reach another server, so it needs each prefix to stay on one.
 CREATE FUNCTION prefixroute._add_shard_foreign_key(child regclass, fk_column name, parent regclass, action text)
     RETURNS void
@@ -202,6 +223,8 @@ CREATE FUNCTION prefixroute._add_shard_foreign_key(child regclass, fk_column nam
 AS $$
 DECLARE
     servers constant text[] := prefixroute._shards_of(child);
+    code constant text := CASE action WHEN 'NO ACTION' THEN 'a' WHEN 'RESTRICT' THEN 'r'
+                                      WHEN 'CASCADE' THEN 'c' WHEN 'SET NULL' THEN 'n' ELSE 'd' END;
 BEGIN
     PERFORM prefixroute._refuse(format('add a foreign key to %s', child), ARRAY(
         SELECT 'The rule has a span, so a row and its parent can be on different servers.'
@@ -209,6 +232,8 @@ BEGIN
         UNION ALL
         SELECT format('Partition %s is not on a shard.', b.partition)
           FROM prefixroute._bounds(child) b WHERE b.server IS NULL
+        UNION ALL
+        SELECT m.problem FROM prefixroute._missed_actions(child, NULL, code, 'a') m
         UNION ALL
         SELECT format('It needs the REFERENCES privilege on %s.', parent)
          WHERE NOT has_column_privilege(parent, (prefixroute._routing(parent)).key_column, 'REFERENCES')));
@@ -221,9 +246,7 @@ BEGIN
              WHERE k.conrelid = %1$L::regclass AND k.confrelid = %3$L::regclass AND a.attname = %2$L
                AND k.confdeltype = %5$L
                AND (%6$L OR EXISTS (SELECT FROM pg_constraint c WHERE c.conrelid = k.conrelid AND c.conname = %7$L::name)))
-        $query$, child, fk_column, parent, action,
-        CASE action WHEN 'NO ACTION' THEN 'a' WHEN 'RESTRICT' THEN 'r' WHEN 'CASCADE' THEN 'c'
-                    WHEN 'SET NULL' THEN 'n' ELSE 'd' END,
+        $query$, child, fk_column, parent, action, code,
         fk_column = (prefixroute._routing(child)).key_column, fk_column || '_same_prefix'),
         ARRAY[cardinality(servers)]));
 END

@@ -19,7 +19,6 @@
 #include "catalog/pg_operator.h"
 #include "catalog/pg_type.h"
 #include "commands/trigger.h"
-#include "common/hashfn.h"
 #include "executor/executor.h"
 #include "executor/nodeModifyTable.h"
 #include "foreign/foreign.h"
@@ -32,14 +31,7 @@
 #include "deparse.h"
 #include "planner/planner.h"
 #include "send.h"
-#include "shard.h"
 #include "upsert.h"
-
-/* Stands for a row's values in the conflict's columns. */
-typedef struct Fingerprint
-{
-	uint64 halves[2];
-} Fingerprint;
 
 struct Upsert
 {
@@ -51,7 +43,9 @@ struct Upsert
 	List *target;  /* those of the conflict's index */
 	List *matches; /* for each of those, SQL that compares it with a parameter */
 	bool nulls_conflict;
-	HTAB *affected; /* Fingerprints, for DO UPDATE */
+	const ShardWrite *write;
+	Changes *changes;
+	List *referenced; /* the columns that a foreign key can refer to */
 
 	RowStatement proposal;
 	ResultRelInfo *insert; /* the same, prepared; NULL if there is only one row */
@@ -301,23 +295,33 @@ begin_steps(Upsert *upsert)
 	upsert->leaf->ri_BatchSize = 1;
 }
 
-/* Core has prepared the partition for a plain INSERT, which is never sent. */
+bool
+inserts_one_row(const ModifyTableState *modify)
+{
+	const Plan *source = outerPlan(modify->ps.plan);
+
+	return IsA(source, Result) && outerPlan(source) == NULL;
+}
+
+/*
+ * Core has prepared the partition for a plain INSERT, which is never sent.  "write" is
+ * told what the shard's DO UPDATE can cause.
+ */
 Upsert *
-upsert_begin(ModifyTableState *modify, ResultRelInfo *leaf, FdwRoutine *fdw)
+upsert_begin(ModifyTableState *modify, ResultRelInfo *leaf, FdwRoutine *fdw,
+			 ShardWrite *write, Changes *changes)
 {
 	Upsert *upsert = palloc(sizeof(Upsert));
 	Oid oid = RelationGetRelid(leaf->ri_RelationDesc);
-	HASHCTL options = {.keysize = sizeof(Fingerprint),
-					   .entrysize = sizeof(Fingerprint),
-					   .hcxt = CurrentMemoryContext};
-	const Plan *source = outerPlan(modify->ps.plan);
-	bool has_one_row = IsA(source, Result) && outerPlan(source) == NULL;
+	bool has_one_row = inserts_one_row(modify);
 	const char *action = "NOTHING";
 
 	*upsert = (Upsert){
 		.to = {modify, leaf->ri_RelationDesc, fdw},
 		.plan = (ModifyTable *) modify->ps.plan,
 		.leaf = leaf,
+		.write = write,
+		.changes = changes,
 		.has_after_insert_trigger =
 			leaf->ri_TrigDesc && leaf->ri_TrigDesc->trig_insert_after_row,
 	};
@@ -334,14 +338,16 @@ upsert_begin(ModifyTableState *modify, ResultRelInfo *leaf, FdwRoutine *fdw)
 	{
 		if (leaf->ri_projectReturning && returns_old_row(leaf->ri_projectReturning))
 			refuse(upsert, "RETURNING refers to the old row.");
-		if (!has_one_row)
-			upsert->affected = hash_create("prefixroute upsert", 16, &options,
-										   HASH_ELEM | HASH_BLOBS | HASH_CONTEXT);
+		upsert->referenced = cascade_columns(leaf);
 		if ((action = update_action(upsert)) == NULL)
 		{
 			action = "NOTHING";
 			begin_steps(upsert);
 		}
+		else
+			write->causes =
+				columns_assigned(modify->ps.state, leaf,
+								 list_difference_int(upsert->referenced, upsert->target));
 	}
 	upsert->proposal = insert_statement(upsert, action);
 	if (has_one_row)
@@ -351,59 +357,11 @@ upsert_begin(ModifyTableState *modify, ResultRelInfo *leaf, FdwRoutine *fdw)
 	return upsert;
 }
 
-/* Returns false if the row cannot conflict, because of a NULL. */
-static bool
-take_fingerprint(const Upsert *upsert, TupleTableSlot *row, Fingerprint *print)
-{
-	MemoryContext caller =
-		MemoryContextSwitchTo(GetPerTupleMemoryContext(upsert->to.modify->ps.state));
-	bool has_null = false;
-	ListCell *cell;
-
-	*print = (Fingerprint){{1, 2}};
-	foreach(cell, upsert->target)
-	{
-		bool isnull;
-		Datum value = slot_getattr(row, lfirst_int(cell), &isnull);
-		const char *words = "";
-		Oid output;
-		bool is_varlena;
-
-		getTypeOutputInfo(column_of(upsert, lfirst_int(cell))->atttypid, &output,
-						  &is_varlena);
-		if (!isnull)
-			words = OidOutputFunctionCall(output, value);
-		for (size_t i = 0; i < lengthof(print->halves); i++)
-			print->halves[i] =
-				hash_bytes_extended((const unsigned char *) words,
-									(int) strlen(words) + !isnull, print->halves[i]);
-		has_null |= isnull;
-	}
-	MemoryContextSwitchTo(caller);
-	return upsert->nulls_conflict || !has_null;
-}
-
-static void
-note_affected(Upsert *upsert, TupleTableSlot *row)
-{
-	Fingerprint print;
-
-	if (upsert->affected && take_fingerprint(upsert, row, &print))
-		(void) hash_search(upsert->affected, &print, HASH_ENTER, NULL);
-}
-
-/* The shard would take each of our statements for a command of its own. */
 static void
 refuse_if_affected(Upsert *upsert, TupleTableSlot *row)
 {
-	Fingerprint print;
-
-	if (upsert->affected && hash_get_num_entries(upsert->affected) > 0 &&
-		take_fingerprint(upsert, row, &print) &&
-		hash_search(upsert->affected, &print, HASH_FIND, NULL))
-		ereport(ERROR, errcode(ERRCODE_CARDINALITY_VIOLATION),
-				errmsg("ON CONFLICT DO UPDATE command cannot affect row a second time"),
-				errhint("Propose each key once in a statement."));
+	if (upsert->plan->onConflictAction == ONCONFLICT_UPDATE)
+		changes_refuse_second(upsert->changes, upsert->write, row);
 }
 
 static TupleTableSlot *
@@ -452,6 +410,7 @@ update_in_steps(Upsert *upsert, TupleTableSlot *row)
 	EState *estate = modify->ps.state;
 	ResultRelInfo *leaf = upsert->leaf;
 	const TupleConstr *constraints = RelationGetDescr(leaf->ri_RelationDesc)->constr;
+	ShardWrite write = *upsert->write;
 	HeapTuple old_row;
 
 	ExecCopySlot(upsert->old_row, row);
@@ -472,9 +431,14 @@ update_in_steps(Upsert *upsert, TupleTableSlot *row)
 	ExecClearTuple(upsert->ctid);
 	upsert->ctid->tts_values[0] = PointerGetDatum(&old_row->t_self);
 	upsert->ctid->tts_isnull[0] = false;
-	if (!upsert->to.fdw->ExecForeignUpdate(estate, upsert->update, row,
-										   ExecStoreVirtualTuple(upsert->ctid)))
+	write.causes = columns_changed(estate, upsert->old_row, row, upsert->referenced);
+	reads_before_write(&write);
+	row = upsert->to.fdw->ExecForeignUpdate(estate, upsert->update, row,
+											ExecStoreVirtualTuple(upsert->ctid));
+	changes_note_ctid(upsert->changes, &write, &old_row->t_self, row != NULL);
+	if (row == NULL)
 		return NULL;
+	changes_note_write(upsert->changes, &write);
 	ExecARUpdateTriggers(estate, leaf, NULL, NULL, NULL, old_row, row, NIL,
 						 modify->mt_oc_transition_capture, false);
 	return row;
@@ -496,19 +460,14 @@ upsert_row(Upsert *upsert, TupleTableSlot *row)
 		upsert->leaf->ri_TrigDesc->trig_insert_after_row = stored != NULL;
 	if (stored == NULL && upsert->update)
 		stored = update_in_steps(upsert, row);
-	if (stored)
-		note_affected(upsert, stored);
 	return stored;
 }
 
-/* The shard does not say which rows of a batch a WHERE passed over, so all count. */
 TupleTableSlot **
 upsert_rows(Upsert *upsert, TupleTableSlot **rows, int *count)
 {
 	for (int i = 0; i < *count; i++)
 		refuse_if_affected(upsert, rows[i]);
-	for (int i = 0; i < *count; i++)
-		note_affected(upsert, rows[i]);
 	return upsert->to.fdw->ExecForeignBatchInsert(upsert->to.modify->ps.state,
 												  upsert->insert, rows, NULL, count);
 }

@@ -7,12 +7,15 @@
 
 #include "foreign/fdwapi.h"
 
+#include "changes.h"
+
 #pragma GCC visibility push(hidden)
 
 typedef struct Upsert Upsert;
 
+extern bool inserts_one_row(const ModifyTableState *modify);
 extern Upsert *upsert_begin(ModifyTableState *modify, ResultRelInfo *leaf,
-							FdwRoutine *fdw);
+							FdwRoutine *fdw, ShardWrite *write, Changes *changes);
 extern TupleTableSlot *upsert_row(Upsert *upsert, TupleTableSlot *row);
 extern TupleTableSlot **upsert_rows(Upsert *upsert, TupleTableSlot **rows, int *count);
 extern void upsert_end(Upsert *upsert);

@@ -1,9 +1,7 @@
 /*
  * writes.c
- *		Stands between core and postgres_fdw for each row that is written to a shard.
- *
- * Core checks no row security policy for a row that it hands to a foreign table, so we
- * do.  We also tell reads.c of each write, and give ON CONFLICT to upsert.c.
+ *		Follows a statement that writes to a sharded table, and gives each foreign
+ *		partition that it reaches to writer.c.
  *
  * This is set up as the statement begins to run.  For an INSERT that is the first
  * moment at which the library is sure to be loaded: core looks at the table's partition
@@ -15,7 +13,6 @@
  */
 #include "postgres.h"
 
-#include "access/sysattr.h"
 #include "access/xact.h"
 #include "catalog/namespace.h"
 #include "catalog/partition.h"
@@ -29,29 +26,23 @@
 #include "nodes/nodeFuncs.h"
 #include "partitioning/partbounds.h"
 #include "partitioning/partdesc.h"
+#include "utils/fmgroids.h"
 #include "utils/lsyscache.h"
 #include "utils/partcache.h"
 #include "utils/rel.h"
 #include "utils/tuplestore.h"
 
 #include "common/compat.h"
-#include "shard.h"
 #include "upsert.h"
-
-/* Stands in for a foreign partition's callbacks. */
-typedef struct LeafWriter
-{
-	FdwRoutine routine;
-	FdwRoutine *next;
-	ShardWrite write;
-	Upsert *upsert;
-} LeafWriter;
+#include "writer.h"
 
 /* Stands in for the plan that feeds one ModifyTable node. */
 typedef struct Feed
 {
 	ModifyTableState *modify;
 	ExecProcNodeMtd next;
+	Changes *changes; /* shared by the parts of a statement */
+	int trigger_depth;
 	bool is_running;   /* it is computing a row */
 	bool *is_prepared; /* for an INSERT, by partition */
 	int routed_seen;   /* otherwise, how many of the statement's routed partitions */
@@ -68,124 +59,46 @@ typedef struct Feed
 
 static dlist_head feeds = DLIST_STATIC_INIT(feeds);
 
-/* postgres_fdw gives zero for each of these, which defeats a test of a row's version. */
-bool
-refuse_transaction_columns(Node *node, void *context)
+static bool
+is_upsert_with_update(const ModifyTableState *modify)
 {
-	if (node && IsA(node, Var) &&
-		((Var *) node)->varattno <= MinTransactionIdAttributeNumber &&
-		((Var *) node)->varattno >= MaxCommandIdAttributeNumber)
-		ereport(ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
-				errmsg("cannot read xmin, xmax, cmin or cmax of a row on a shard"),
-				errhint("Keep a version number in a column."));
-	return expression_tree_walker(node, refuse_transaction_columns, context);
+	return ((ModifyTable *) modify->ps.plan)->onConflictAction == ONCONFLICT_UPDATE;
 }
 
-ShardWrite
-write_to(EState *estate, ResultRelInfo *leaf, CmdType type)
+/* Does another part of the statement write to the table, and is one of the two an upsert?
+ */
+static bool
+shares_table_with_upsert(const Feed *feed)
 {
-	Oid oid = RelationGetRelid(leaf->ri_RelationDesc);
-	Oid user = write_user(leaf->ri_RootResultRelInfo ? leaf->ri_RootResultRelInfo : leaf,
-						  estate);
+	const ModifyTableState *own = feed->modify;
+	dlist_iter each;
 
-	return (ShardWrite){
-		.command = estate->es_output_cid,
-		.leaf = oid,
-		.server = GetForeignServerIdByRelId(oid),
-		.user = OidIsValid(user) ? user : GetUserId(),
-		.cascades = type == CMD_DELETE,
-	};
-}
+	dlist_foreach(each, &feeds)
+	{
+		const ModifyTableState *other = dlist_container(Feed, link, each.cur)->modify;
 
-static LeafWriter *
-before_write(ResultRelInfo *leaf)
-{
-	LeafWriter *writer = (LeafWriter *) leaf->ri_FdwRoutine;
-
-	reads_before_write(&writer->write);
-	return writer;
+		if (other != own && other->ps.state == own->ps.state &&
+			other->rootResultRelInfo->ri_RelationDesc ==
+				own->rootResultRelInfo->ri_RelationDesc &&
+			(is_upsert_with_update(own) || is_upsert_with_update(other)))
+			return true;
+	}
+	return false;
 }
 
 static void
-after_write(ResultRelInfo *leaf)
+take_over(const Feed *feed, ResultRelInfo *leaf)
 {
-	reads_after_write(&((LeafWriter *) leaf->ri_FdwRoutine)->write);
-}
+	ModifyTableState *modify = feed->modify;
+	bool is_shared = shares_table_with_upsert(feed);
 
-static TupleTableSlot *
-insert_row(EState *estate, ResultRelInfo *leaf, TupleTableSlot *row,
-		   TupleTableSlot *source)
-{
-	LeafWriter *writer;
+	writer_begin(modify, leaf, feed->changes,
+				 is_shared ||
+					 (is_upsert_with_update(modify) && !inserts_one_row(modify)));
 
-	ExecWithCheckOptions(WCO_RLS_INSERT_CHECK, leaf, row, estate);
-	writer = before_write(leaf);
-	row = writer->upsert ? upsert_row(writer->upsert, row)
-						 : writer->next->ExecForeignInsert(estate, leaf, row, source);
-	after_write(leaf);
-	return row;
-}
-
-/* postgres_fdw makes no batches of rows that have checks to pass. */
-static TupleTableSlot **
-insert_rows(EState *estate, ResultRelInfo *leaf, TupleTableSlot **rows,
-			TupleTableSlot **sources, int *count)
-{
-	LeafWriter *writer = before_write(leaf);
-
-	Assert(leaf->ri_WithCheckOptions == NIL);
-	rows = writer->upsert
-			   ? upsert_rows(writer->upsert, rows, count)
-			   : writer->next->ExecForeignBatchInsert(estate, leaf, rows, sources, count);
-	after_write(leaf);
-	return rows;
-}
-
-static TupleTableSlot *
-update_row(EState *estate, ResultRelInfo *leaf, TupleTableSlot *row,
-		   TupleTableSlot *source)
-{
-	ExecWithCheckOptions(WCO_RLS_UPDATE_CHECK, leaf, row, estate);
-	row = before_write(leaf)->next->ExecForeignUpdate(estate, leaf, row, source);
-	after_write(leaf);
-	return row;
-}
-
-static TupleTableSlot *
-delete_row(EState *estate, ResultRelInfo *leaf, TupleTableSlot *row,
-		   TupleTableSlot *source)
-{
-	row = before_write(leaf)->next->ExecForeignDelete(estate, leaf, row, source);
-	after_write(leaf);
-	return row;
-}
-
-static void
-end_insert(EState *estate, ResultRelInfo *leaf)
-{
-	LeafWriter *writer = (LeafWriter *) leaf->ri_FdwRoutine;
-
-	if (writer->upsert)
-		upsert_end(writer->upsert);
-	if (writer->next->EndForeignInsert)
-		writer->next->EndForeignInsert(estate, leaf);
-}
-
-static LeafWriter *
-take_over(ModifyTableState *modify, ResultRelInfo *leaf)
-{
-	LeafWriter *writer = palloc(sizeof(LeafWriter));
-
-	(void) refuse_transaction_columns((Node *) leaf->ri_returningList, NULL);
-	*writer = (LeafWriter){*leaf->ri_FdwRoutine, leaf->ri_FdwRoutine,
-						   write_to(modify->ps.state, leaf, modify->operation), NULL};
-	writer->routine.ExecForeignInsert = insert_row;
-	writer->routine.ExecForeignBatchInsert = insert_rows;
-	writer->routine.ExecForeignUpdate = update_row;
-	writer->routine.ExecForeignDelete = delete_row;
-	writer->routine.EndForeignInsert = end_insert;
-	leaf->ri_FdwRoutine = &writer->routine;
-	return writer;
+	/* Rows must reach the shard in the order in which they were computed. */
+	if (is_shared || feed->is_read_between_rows)
+		leaf->ri_BatchSize = 1;
 }
 
 /*
@@ -198,24 +111,15 @@ prepare_leaf(Feed *feed, TupleTableSlot *row)
 	ModifyTableState *modify = feed->modify;
 	ModifyTable *plan = (ModifyTable *) modify->ps.plan;
 	ModifyTable plain = *plan;
-	bool is_upsert = plan->arbiterIndexes != NIL;
 	ResultRelInfo *leaf;
-	LeafWriter *writer;
 
 	plain.onConflictAction = ONCONFLICT_NONE;
-	if (is_upsert)
+	if (plan->arbiterIndexes != NIL)
 		modify->ps.plan = &plain.plan;
 	leaf = ExecFindPartition(modify, modify->rootResultRelInfo,
 							 modify->mt_partition_tuple_routing, row, modify->ps.state);
 	modify->ps.plan = &plan->plan;
-	writer = take_over(modify, leaf);
-	if (feed->is_read_between_rows)
-		leaf->ri_BatchSize = 1;
-	if (plan->onConflictAction != ONCONFLICT_NONE)
-		reads_refuse_other_mapping(writer->write.leaf, writer->write.server,
-								   writer->write.user);
-	if (is_upsert)
-		writer->upsert = upsert_begin(modify, leaf, writer->next);
+	take_over(feed, leaf);
 }
 
 static void
@@ -345,6 +249,12 @@ next_row(PlanState *source)
 	return row;
 }
 
+static int
+trigger_depth(void)
+{
+	return DatumGetInt32(OidFunctionCall0(F_PG_TRIGGER_DEPTH));
+}
+
 static void
 release(void *feed)
 {
@@ -361,27 +271,23 @@ needs_watching(Relation table)
 		   table_is_sharded(RelationGetRelid(table));
 }
 
-static void
-watch(ModifyTableState *modify)
+/* Adds the node's Feed to "others", those of the same statement, if it needs one. */
+static List *
+watch(List *others, ModifyTableState *modify)
 {
 	EState *estate = modify->ps.state;
 	PlanState *source = outerPlanState(modify);
-	Relation table = modify->rootResultRelInfo->ri_RelationDesc;
-	MemoryContext caller;
 	Feed *feed;
 
-	if (!needs_watching(table) || feed_from(source) != NULL)
-		return;
-	caller = MemoryContextSwitchTo(estate->es_query_cxt);
-	for (int i = 0; i < modify->mt_nrels; i++)
-	{
-		if (modify->resultRelInfo[i].ri_FdwRoutine)
-			(void) take_over(modify, &modify->resultRelInfo[i]);
-	}
+	if (!needs_watching(modify->rootResultRelInfo->ri_RelationDesc) ||
+		feed_from(source) != NULL)
+		return others;
 	feed = palloc(sizeof(Feed));
 	*feed = (Feed){
 		.modify = modify,
 		.next = source->ExecProcNodeReal,
+		.trigger_depth = trigger_depth(),
+		.changes = others ? ((Feed *) linitial(others))->changes : changes_begin(estate),
 
 		/* A scan that is itself the shard's UPDATE or DELETE writes as it is read. */
 		.holds_back =
@@ -392,27 +298,78 @@ watch(ModifyTableState *modify)
 	ExecSetExecProcNode(source, next_row);
 	dlist_push_head(&feeds, &feed->link);
 	MemoryContextRegisterResetCallback(estate->es_query_cxt, &feed->on_release);
-	MemoryContextSwitchTo(caller);
+	return lappend(others, feed);
 }
 
 /* Called each time that the executor is about to run a statement. */
 void
 writes_watch(QueryDesc *query)
 {
+	MemoryContext caller = MemoryContextSwitchTo(query->estate->es_query_cxt);
+	List *added = NIL;
 	ListCell *cell;
 
 	if (IsA(query->planstate, ModifyTableState))
-		watch((ModifyTableState *) query->planstate);
+		added = watch(added, (ModifyTableState *) query->planstate);
 	foreach(cell, query->estate->es_auxmodifytables)
-		watch(lfirst(cell));
+		added = watch(added, lfirst(cell));
+	foreach(cell, added)
+	{
+		const Feed *feed = lfirst(cell);
+
+		for (int i = 0; i < feed->modify->mt_nrels; i++)
+		{
+			if (feed->modify->resultRelInfo[i].ri_FdwRoutine)
+				take_over(feed, &feed->modify->resultRelInfo[i]);
+		}
+	}
+	MemoryContextSwitchTo(caller);
+}
+
+static void
+refuse_if_nested(List *targets)
+{
+	ListCell *cell;
+
+	foreach(cell, targets)
+	{
+		const ResultRelInfo *leaf = lfirst(cell);
+		Oid table;
+
+		if (leaf->ri_FdwRoutine == NULL || leaf->ri_RootResultRelInfo == NULL ||
+			has_writer(leaf) || !leaf->ri_RelationDesc->rd_rel->relispartition)
+			continue;
+		table = get_partition_parent(RelationGetRelid(leaf->ri_RelationDesc), true);
+		if (table != RelationGetRelid(leaf->ri_RootResultRelInfo->ri_RelationDesc) &&
+			table_is_sharded(table))
+			ereport(
+				ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
+				errmsg(
+					"cannot write to sharded table \"%s\" as a partition of \"%s\"",
+					get_rel_name(table),
+					RelationGetRelationName(leaf->ri_RootResultRelInfo->ri_RelationDesc)),
+				errhint("Name the sharded table itself, and detach it."));
+	}
+}
+
+/*
+ * Called when a statement has made all its writes.  Those that came through a table
+ * above a sharded one were not watched, and may be what has loaded the library.
+ */
+void
+writes_finish(const EState *estate)
+{
+	refuse_if_nested(estate->es_opened_result_relations);
+	refuse_if_nested(estate->es_tuple_routing_result_relations);
 }
 
 /*
  * Called when a scan sends its query.  A VOLATILE function sees the rows that the
  * statement that calls it has written so far, so it must not miss those in a batch.
+ * It sees no cascade yet.  A trigger may, as an AFTER trigger does on one server.
  */
 void
-writes_before_read(const EState *reader, Oid leaf)
+writes_before_read(const EState *reader, Oid leaf, Oid server, Oid user)
 {
 	dlist_iter each;
 	ListCell *cell;
@@ -422,7 +379,11 @@ writes_before_read(const EState *reader, Oid leaf)
 		Feed *feed = dlist_container(Feed, link, each.cur);
 		const EState *writer = feed->modify->ps.state;
 
-		if (!feed->is_running || reader->es_snapshot->curcid <= writer->es_output_cid)
+		if (reader->es_snapshot->curcid <= writer->es_output_cid)
+			continue;
+		if (feed->trigger_depth == trigger_depth())
+			changes_refuse_cascade(feed->changes, leaf, server, user);
+		if (!feed->is_running)
 			continue;
 		feed->is_read_between_rows |= list_member_oid(
 			get_partition_ancestors(leaf),

@@ -48,7 +48,9 @@ class TenantStatement:
             f"{a}.note", f"{a}.note", f"{a}.word", f"{a}.fk", f"lower({a}.word)",
             f"{a}.note || {b}.word", f'({a}.note COLLATE "C")', f'({a}.word COLLATE "default")',
             f"coalesce({a}.note, {b}.word)", f"{a}.day::text", f"public.stable({a}.note)",
-            f"({a}.note || {b}.word)::varchar(2)"])
+            f"({a}.note || {b}.word)::varchar(2)", f"point({a}.n / 3.0, 1)::text",
+            f"CASE WHEN {a}.n > 999 THEN current_setting('no.such') ELSE {a}.note END",
+            f"{a}.note || current_setting('datestyle')"])
 
     def term(self, scope):
         return self.rng.choice([self.number, self.words])(scope)

@@ -25,6 +25,7 @@ class ShardedDifferential(ShardTestCase):
     def setUp(self):
         super().setUp()
         self.db("""CREATE SCHEMA routed; CREATE SCHEMA plain; SET jit = off;
+                   SET datestyle = german; SET extra_float_digits = -3;
                    CREATE FUNCTION stable(t text) RETURNS text STABLE LANGUAGE plpgsql
                        AS 'BEGIN RETURN t; END'""")
 

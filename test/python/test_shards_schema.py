@@ -62,6 +62,21 @@ class Schema(ShardTestCase):
         self.assertEqual(self.problems(), [
             "On server west, constraint small checks (n < 999), but should check (n < 99)."])
 
+    def test_a_sharded_table_cannot_be_a_partition(self):
+        self.db("CREATE TABLE above (LIKE orders) PARTITION BY RANGE (n)")
+        attach = "ALTER TABLE above ATTACH PARTITION orders DEFAULT"
+        self.assert_refused(self.db, attach, "0A000", "cannot be a partition")
+
+        # A dump of one is restored, and can be read.
+        self.db(f"SET check_function_bodies = off; {attach}")
+        self.assertIn("is a partition", self.problems()[0])
+        for sql in ["INSERT INTO above VALUES ('a:b', 1)", "UPDATE above SET n = 1",
+                    "INSERT INTO above SELECT key || 'x', n FROM above",
+                    "WITH gone AS (DELETE FROM above) SELECT"]:
+            fresh = self.connect("app", self.servers["coordinator"])
+            self.assert_refused(fresh, sql, "0A000", 'as a partition of "above"')
+        self.assertEqual(self.db("SELECT count(*), sum(n) FROM above"), [(40, 820)])
+
     def test_an_index_is_built_on_the_shards(self):
         self.db("CREATE INDEX by_n ON orders (n DESC) WHERE key <> ' USING '")
         self.assertIn("prefixroute.index_shards('public.orders')", self.db.connection.notices[-1])

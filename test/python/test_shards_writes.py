@@ -115,6 +115,26 @@ class Upserts(Twins):
         self.assert_refused(self.db, "SELECT xmin FROM orders", "0A000", "version number")
         self.assert_refused(self.db, "SELECT * FROM orders TABLESAMPLE bernoulli (1)", "0A000")
 
+    def test_the_parts_of_a_statement_change_a_row_once(self):
+        for server in SHARDS:
+            key = self.db.value("SELECT min(key) FROM orders WHERE key ^@ %s",
+                                self.tenant_on(server) + ":")
+            put = f"{UPSERT} {{}} ON CONFLICT (key) DO UPDATE SET n = o.n + 100"
+            one = put.format(f"VALUES ('{key}', 1)")
+            for first, sqlstate in [
+                    (f"UPDATE orders SET n = 0 WHERE key = '{key}'", "21000"),
+                    (f"{UPSERT} VALUES ('{key}new', 1)", "21000"),
+                    (one, "21000"),
+                    (f"DELETE FROM orders WHERE key = '{key}'", None)]:
+                self.assert_same(f"WITH first AS ({first} RETURNING key, n) "
+                                 + put.format("TABLE first"), sqlstate)
+            self.assert_same(f"WITH last AS ({one}) {one}", "21000")
+            self.assert_same(f"WITH last AS ({one}) {one} WHERE false")
+            self.assert_same(f"""WITH last AS ({one}) {UPSERT} VALUES ('{key}', 1), ('{key}', 2)
+                                 ON CONFLICT DO NOTHING""")
+            for last in "UPDATE orders SET n = 0", "DELETE FROM orders":
+                self.assert_same(f"WITH last AS ({last}) {one}")
+
     def test_a_session_needs_no_preparation(self):
         fresh = self.connect("app", self.servers["coordinator"])
         put = f"{UPSERT} VALUES ('{self.far}:x', 1) ON CONFLICT (key) DO UPDATE SET n = o.n + 1"
@@ -178,6 +198,10 @@ class Upserts(Twins):
 
 
 class Expressions(Twins):
+    def setUp(self):
+        super().setUp()
+        self.on_both("ALTER TABLE orders DROP twice")  # so that an UPDATE is sent whole
+
     def statements(self, condition):
         """One for each way in which a condition reaches a shard."""
         tenant = f"key LIKE '{self.far}:%' AND {condition}"
@@ -304,15 +328,15 @@ class OwnWrites(Twins):
         self.assertIn("RETURNING", self.message)
         self.assert_same(late + " RETURNING n")
 
-    def test_a_cascade_is_not_seen_either(self):
-        self.shard("heads")
-        self.shard("lines", columns='head text COLLATE "C"', how="colocate_with => 'heads'")
-        self.db("""SELECT prefixroute.add_foreign_key('lines', 'head', 'heads', 'cascade');
-                   INSERT INTO heads SELECT key FROM orders;
-                   INSERT INTO lines SELECT key, key FROM orders""")
-        self.assertEqual(self.db("""WITH gone AS (DELETE FROM heads RETURNING key)
-                                    SELECT (SELECT count(*) FROM gone), (SELECT count(*) FROM lines)
-                                 """), [(40, 40)])
+    def test_a_row_that_a_trigger_has_changed_is_not_passed_over(self):
+        for change in "UPDATE orders SET n = 0", "DELETE FROM orders":
+            self.assert_same(f"""
+                CREATE FUNCTION pg_temp.touch() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+                    UPDATE orders SET note = '' WHERE key = old.key; RETURN coalesce(new, old);
+                END $$;
+                CREATE TRIGGER touch BEFORE UPDATE OF n OR DELETE ON orders
+                    FOR EACH ROW EXECUTE FUNCTION pg_temp.touch();
+                {change} WHERE key = '{self.far_key}'""", "27000")
 
     def test_what_cannot_be_read_in_time_is_refused(self):
         self.db("""CREATE FUNCTION total() RETURNS bigint STABLE LANGUAGE plpgsql
@@ -353,3 +377,110 @@ class OwnWrites(Twins):
         self.assert_refused(self.db, f"DELETE FROM orders WHERE key = '{self.far_key}'", "22012")
         self.db("ROLLBACK TO s")
         self.assert_refused(self.db, "FETCH ALL c", "24000")
+
+
+class Cascades(Twins):
+    """An order can refer to another.  Lines refer to orders, and notes to lines."""
+
+    def setUp(self):
+        ShardTestCase.setUp(self)
+        columns = 'up text COLLATE "C", n integer'
+        self.shard("orders", columns=columns)
+        self.db("CREATE SCHEMA plain; SET jit = off")
+        for table, parent, action in [("orders", "orders", "SET NULL"),
+                                      ("lines", "orders", "CASCADE"),
+                                      ("notes", "lines", "CASCADE"), ("archive", None, None)]:
+            if table != "orders":
+                self.shard(table, columns=columns, how="colocate_with => 'orders'")
+            self.db(f'CREATE TABLE plain.{table} (key text COLLATE "C" PRIMARY KEY, {columns})')
+            if parent:
+                key = f"""ALTER TABLE {table} ADD FOREIGN KEY (up) REFERENCES {parent}
+                              ON DELETE {action} ON UPDATE CASCADE"""
+                self.db(f"SET search_path = plain; {key}; RESET search_path")
+                self.db("SELECT prefixroute.for_each_shard('orders', %s)", key)
+        self.on_both("""INSERT INTO orders
+                        SELECT format('t%s:%s', i % 9, i),
+                               CASE WHEN i > 9 THEN format('t%s:%s', i % 9, i - 9) END, i
+                          FROM generate_series(1, 27) i;
+                        INSERT INTO lines SELECT key || 'l', key, n FROM orders;
+                        INSERT INTO notes SELECT key || 'n', key, n FROM lines""")
+
+    def outcome(self, path, sql):
+        found = super().outcome(path, sql)
+        return found if isinstance(found, str) else (
+            found, super().outcome(path, f"{sql}; TABLE lines UNION ALL TABLE notes"))
+
+    def test_a_cascade_is_not_seen_before_the_statement_ends(self):
+        rename = "UPDATE orders SET key = key || 'x' WHERE n > 18"
+        upsert = f"""{UPSERT} SELECT key, 0 FROM orders WHERE n = 20
+                     ON CONFLICT (key) DO UPDATE SET key = o.key || 'x' """
+        for change in "DELETE FROM orders WHERE n > 18", rename, rename + " AND random() < 2":
+            self.assert_same(f"""WITH done AS ({change} RETURNING key)
+                                 TABLE done UNION ALL SELECT up FROM lines""")
+            self.assert_same(f"DECLARE c CURSOR FOR TABLE lines; {change}; FETCH ALL c")
+            late = change + " RETURNING (SELECT count(*) FROM {} WHERE n = orders.n)"
+            self.assertEqual(self.outcome("public", late.format("lines")), "0A000")
+            self.assert_same(late.format("archive"))
+        self.assert_same(f"DECLARE c CURSOR FOR TABLE lines; {upsert}; FETCH ALL c")
+
+    def test_a_write_does_not_miss_the_rows_that_a_cascade_has_changed(self):
+        gone = "WITH gone AS (DELETE FROM orders WHERE n > 18 RETURNING *) "
+        for sql, sqlstate in [
+                (gone + "UPDATE lines l SET up = g.up FROM gone g WHERE l.up = g.key", "27000"),
+                (gone + "DELETE FROM notes WHERE n IN (SELECT n FROM gone) RETURNING *", "27000"),
+                (gone + "INSERT INTO lines SELECT key || 'l', up FROM gone ON CONFLICT DO NOTHING",
+                 "0A000"),
+                ("DELETE FROM orders WHERE random() < 2", "27000"),
+                ("UPDATE orders SET key = key || 'x' WHERE random() < 2", "27000")]:
+            self.assertIsInstance(self.outcome("plain", sql), tuple, sql)
+            self.assertEqual(self.outcome("public", sql), sqlstate, sql)
+        for sql in [
+                gone + "INSERT INTO archive TABLE gone RETURNING *",
+                gone + "UPDATE lines l SET n = 0 FROM gone g WHERE l.key = g.up || 'l'",
+                "DELETE FROM orders",
+                "DELETE FROM orders USING generate_series(1, 2) WHERE n > 18",
+                """WITH gone AS (DELETE FROM lines RETURNING up)
+                   DELETE FROM orders WHERE key IN (TABLE gone) AND n > 18""",
+                """WITH done AS (UPDATE orders SET key = key, n = 0 RETURNING key)
+                   INSERT INTO lines SELECT key || 'more', key FROM done""",
+                f"""{UPSERT} SELECT key, 1 FROM orders
+                    ON CONFLICT (key) DO UPDATE SET key = excluded.key, n = 0"""]:
+            self.assert_same(sql)
+
+    def test_a_function_does_not_miss_them_either(self):
+        self.db("""CREATE FUNCTION lines_of(k text) RETURNS bigint LANGUAGE plpgsql
+                       AS 'BEGIN RETURN (SELECT count(*) FROM lines WHERE up = k); END';
+                   CREATE FUNCTION save() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+                       INSERT INTO archive SELECT * FROM lines WHERE up = old.key; RETURN old;
+                   END $$""")
+        gone = "DELETE FROM orders WHERE n > 18"
+        self.assertEqual(self.outcome("public", gone + " RETURNING lines_of(key)"), "0A000")
+        self.assert_same(f"{gone}; SELECT lines_of(key) FROM orders")
+        self.assert_same(f"""CREATE TRIGGER save BEFORE DELETE ON orders
+                                 FOR EACH ROW EXECUTE FUNCTION save(); {gone}; TABLE archive""")
+
+    def test_no_trigger_is_made_that_a_cascade_would_pass_by(self):
+        self.db("CREATE FUNCTION noop() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN END'")
+        create = "CREATE TRIGGER t AFTER {} FOR EACH ROW EXECUTE FUNCTION noop()"
+        for event in ["DELETE ON lines", "UPDATE ON lines", "UPDATE ON orders",
+                      "DELETE ON notes_p4_1"]:
+            self.assert_refused(self.db, create.format(event), "55000", "would miss the changes")
+        for event in "INSERT ON lines", "DELETE ON orders", "DELETE ON archive":
+            self.db(create.format(event))
+        add = "SELECT prefixroute.add_foreign_key('archive', 'up', 'orders', '{}')"
+        self.assert_refused(self.db, add.format("cascade"), "55000", "Trigger t on public.archive")
+        self.db(add.format("set null"))
+
+        check = "SELECT DISTINCT problem FROM prefixroute.check_shards('archive') ORDER BY 1"
+        self.assertEqual(self.db(check), [])
+        self.db("""SELECT prefixroute.for_each_shard('orders', '
+                       ALTER TABLE lines ADD UNIQUE (key, n);
+                       ALTER TABLE archive ADD CONSTRAINT own FOREIGN KEY (key, n)
+                           REFERENCES lines (key, n) ON DELETE CASCADE ON UPDATE CASCADE')""")
+        self.assertEqual(self.db.column(check), [
+            f"On server {name}, foreign key own acts on updates of public.lines.n, which is in no "
+            "unique index of the coordinator." for name in SHARDS] + [
+            "Trigger t on public.archive would miss the changes that foreign key own makes on a "
+            "shard."])
+        self.db("ALTER TABLE ONLY lines ADD UNIQUE (key, n); DROP TRIGGER t ON archive")
+        self.assertEqual(self.db(check), [])
