@@ -26,7 +26,8 @@ PARTS_REPORT = report/balance
 PARTS_ADVICE = $(addprefix advice/, offer simulate rules family moves definition foreign_keys \
 	convert spread pins advise)
 PARTS_SHARD = $(addprefix shard/, protocol remote shard check schema reference map) \
-	$(addprefix shard/, shape part obstacles access stage rows switch settle transfer placement)
+	$(addprefix shard/, shape definitions part obstacles access stage rows switch settle) \
+	$(addprefix shard/, transfer ending placement)
 FEATURES = $(PARTS_COMMON) $(PARTS_RULE) $(PARTS_TABLE) $(PARTS_UNIQUE) $(PARTS_PLANNER) $(PARTS_MOVE) \
 	$(PARTS_FEED) $(PARTS_REPORT) $(PARTS_ADVICE) $(PARTS_SHARD) prefixroute
 

@@ -225,11 +225,18 @@ on_utility(PlannedStmt *statement, const char *text, bool is_read_only,
 		   QueryEnvironment *environment, DestReceiver *destination,
 		   QueryCompletion *completion)
 {
+	bool pushed = false;
+
 	if (IsA(statement->utilityStmt, CopyStmt))
+	{
 		writes_before_copy((CopyStmt *) statement->utilityStmt);
+		pushed = push_snapshot_for_copy((CopyStmt *) statement->utilityStmt);
+	}
 	(next_utility_hook ? next_utility_hook : standard_ProcessUtility)(
 		statement, text, is_read_only, context, params, environment, destination,
 		completion);
+	if (pushed)
+		PopActiveSnapshot();
 }
 
 /* The setting also applies to statements that are already prepared. */

@@ -157,7 +157,8 @@ static void
 run_job(const Job *job, bool cleans_up, bool finishes)
 {
 	ErrorContextCallback context = {error_context_stack, name_job, job->id};
-	Run run = {.job = job, .locker.memory = CurrentMemoryContext};
+	Run run = {
+		.job = job, .is_cancelled = !finishes, .locker.memory = CurrentMemoryContext};
 	MemoryContext step = AllocSetContextCreate(CurrentMemoryContext, "prefixroute step",
 											   ALLOCSET_DEFAULT_SIZES);
 

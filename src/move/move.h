@@ -185,6 +185,7 @@ extern void progress_rows(const char *doing, Relation table, int64 rows);
 /* snapshot.c */
 extern void mark_moved(Oid table);
 extern void check_snapshot_sees_moves(QueryDesc *query);
+extern bool push_snapshot_for_copy(const CopyStmt *copy);
 
 #pragma GCC visibility pop
 

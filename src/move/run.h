@@ -17,6 +17,7 @@ typedef struct Run
 	const Job *job;
 	const struct Mover *mover;
 	void *step; /* the mover's own */
+	bool is_cancelled;
 	Locker locker;
 	List *logged;		   /* the Rebuilds whose logs are in this database */
 	TimestampTz caught_up; /* the end of the last round */

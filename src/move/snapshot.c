@@ -17,6 +17,7 @@
 #include "access/table.h"
 #include "access/xact.h"
 #include "catalog/indexing.h"
+#include "catalog/namespace.h"
 #include "catalog/pg_inherits.h"
 #include "commands/tablecmds.h"
 #include "miscadmin.h"
@@ -123,6 +124,16 @@ misses_move(Snapshot snapshot, Oid table)
 	return true;
 }
 
+static void
+refuse_old_snapshot(Oid table)
+{
+	ereport(ERROR, errcode(ERRCODE_T_R_SERIALIZATION_FAILURE),
+			errmsg("could not serialize access due to rows of \"%s\" being moved",
+				   get_rel_name(table)),
+			errdetail("The rows changed partitions after this snapshot was taken."),
+			errhint("The transaction might succeed if retried."));
+}
+
 void
 check_snapshot_sees_moves(QueryDesc *query)
 {
@@ -140,13 +151,28 @@ check_snapshot_sees_moves(QueryDesc *query)
 			!misses_move(query->snapshot, entry->relid))
 			continue;
 		if (IsolationUsesXactSnapshot() || !is_execute_command(query->plannedstmt))
-			ereport(
-				ERROR, errcode(ERRCODE_T_R_SERIALIZATION_FAILURE),
-				errmsg("could not serialize access due to rows of \"%s\" being moved",
-					   get_rel_name(entry->relid)),
-				errdetail("The rows changed partitions after this snapshot was taken."),
-				errhint("The transaction might succeed if retried."));
+			refuse_old_snapshot(entry->relid);
 		replace_snapshot(query);
 		return;
 	}
+}
+
+/*
+ * COPY TO reads a table past the executor, under a snapshot from before it waited for the
+ * lock.  Returns true if the caller must pop a later one.
+ */
+bool
+push_snapshot_for_copy(const CopyStmt *copy)
+{
+	Oid table;
+
+	if (copy->is_from || copy->relation == NULL || !ActiveSnapshotSet())
+		return false;
+	table = RangeVarGetRelid(copy->relation, AccessShareLock, true);
+	if (table < FirstNormalObjectId || !misses_move(GetActiveSnapshot(), table))
+		return false;
+	if (IsolationUsesXactSnapshot())
+		refuse_old_snapshot(table);
+	PushActiveSnapshot(GetTransactionSnapshot());
+	return true;
 }

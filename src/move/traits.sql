@@ -64,8 +64,9 @@ BEGIN
                   pg_get_expr(p.polqual, tbl), pg_get_expr(p.polwithcheck, tbl)), true
       FROM pg_policy p WHERE p.polrelid = tbl
     UNION ALL
+    -- One that collects nothing is no loss.  A move between servers leaves such a one.
     SELECT 'statistics on ' || pg_get_statisticsobjdef_columns(s.oid), s.stxkind::text, true
-      FROM pg_statistic_ext s WHERE s.stxrelid = tbl;
+      FROM pg_statistic_ext s WHERE s.stxrelid = tbl AND s.stxstattarget IS DISTINCT FROM 0;
 END
 $$;
 

@@ -22,6 +22,11 @@ BEGIN
             UNION ALL
             SELECT p.polrelid, format('policy %I', p.polname) FROM pg_policy p
             UNION ALL
+            SELECT c.oid, 'row security' FROM pg_class c JOIN pg_inherits i ON i.inhrelid = c.oid
+              JOIN pg_class above ON above.oid = i.inhparent
+             WHERE c.relrowsecurity AND (NOT above.relrowsecurity
+                                         OR c.relforcerowsecurity > above.relforcerowsecurity)
+            UNION ALL
             SELECT i.inhrelid, 'partitions' FROM pg_inherits i
               JOIN pg_partitioned_table p ON p.partrelid = i.inhrelid
             UNION ALL
@@ -169,7 +174,8 @@ BEGIN
 END
 $$;
 
--- The shapes of this database's old leaves, the facts of its tables, and what is in the way.
+-- The shapes of this database's old leaves, the definitions that they use, the facts of its tables,
+-- and what is in the way.
 CREATE FUNCTION prefixroute._survey_part(part jsonb) RETURNS jsonb
     LANGUAGE plpgsql STABLE STRICT PARALLEL RESTRICTED
     SET search_path = pg_catalog, pg_temp SET jit = off
@@ -181,6 +187,7 @@ DECLARE
     obstacles text[];
     old prefixroute._part_leaf;
     leaf regclass;
+    leaves regclass[] := '{}'::regclass[];
 BEGIN
     obstacles := ARRAY(
         SELECT 'The user mapping must lead to a superuser.' WHERE NOT prefixroute._is_superuser()
@@ -204,14 +211,18 @@ BEGIN
         leaf := to_regclass(format('%I.%I', old.schema, old.name));
         -- The coordinator learns from the facts that it is missing.
         CONTINUE WHEN (prefixroute._parent_of(leaf) = to_regclass(old.tbl)) IS NOT TRUE;
+        leaves := leaves || leaf;
         shapes := shapes || jsonb_build_object(old.n, prefixroute._leaf_shape(leaf));
         obstacles := obstacles || ARRAY(SELECT prefixroute._source_obstacles(
             leaf, ARRAY(SELECT jsonb_array_elements_text(part->'tables'->old.tbl->'family')),
             part->'rule'->'new_body', part->>'kind' <> 'place'));
     END LOOP;
-    RETURN jsonb_build_object('shapes', shapes, 'obstacles', obstacles, 'facts', (
-        SELECT jsonb_object_agg(t, prefixroute._shard_facts(to_regclass(t)))
-          FROM jsonb_object_keys(part->'tables') t WHERE is_shard AND to_regclass(t) IS NOT NULL));
+    RETURN jsonb_build_object(
+        'shapes', shapes, 'definitions', prefixroute._definitions_used(leaves),
+        'obstacles', obstacles,
+        'facts', (SELECT jsonb_object_agg(t, prefixroute._shard_facts(to_regclass(t)))
+                    FROM jsonb_object_keys(part->'tables') t
+                   WHERE is_shard AND to_regclass(t) IS NOT NULL));
 END
 $$;
 
@@ -228,7 +239,7 @@ BEGIN
       FROM prefixroute._part_leaves(plan, 'new') n WHERE n.model IS NULL
     UNION ALL
     SELECT prefixroute._own_object_obstacles(ARRAY(
-        SELECT format('%I.%I', o.local_schema, o.local_name)::regclass
+        SELECT prefixroute._local_leaf(o)
           FROM prefixroute._part_leaves(plan, 'old') o WHERE o.server IS NOT NULL))
     UNION ALL
     SELECT format('Table %s is a partition, and shards would not check its bounds.',
@@ -263,8 +274,7 @@ BEGIN
     SELECT DISTINCT format('Trigger %I on %s would miss the changes that foreign key %I makes on '
                            'a shard.', t.tgname, o.tbl, k.conname)
       FROM prefixroute._part_leaves(plan, 'old') o
-      JOIN pg_constraint k
-        ON k.conrelid = to_regclass(format('%I.%I', o.local_schema, o.local_name))
+      JOIN pg_constraint k ON k.conrelid = prefixroute._local_leaf(o)
       JOIN pg_trigger t ON t.tgrelid = o.tbl::regclass JOIN pg_proc f ON f.oid = t.tgfoid
      WHERE NOT t.tgisinternal AND f.pronamespace <> 'prefixroute'::regnamespace
        AND k.contype = 'f' AND o.n IN (SELECT n.model FROM prefixroute._part_leaves(plan, 'new') n

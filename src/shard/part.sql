@@ -84,6 +84,11 @@ CREATE FUNCTION prefixroute._record_part(job_schema oid, part jsonb) RETURNS voi
     RETURN prefixroute._run(ARRAY[format('COMMENT ON TABLE %s.prefixroute_progress IS %L',
                                          job_schema::regnamespace, part)]);
 
+-- A leaf's table or foreign table on the coordinator, while it has one.
+CREATE FUNCTION prefixroute._local_leaf(leaf prefixroute._part_leaf) RETURNS regclass
+    LANGUAGE sql STABLE CALLED ON NULL INPUT PARALLEL SAFE
+    RETURN to_regclass(format('%I.%I', leaf.local_schema, leaf.local_name));
+
 -- A new leaf, before the switch.
 CREATE FUNCTION prefixroute._staged(job_schema oid, n integer) RETURNS regclass
     LANGUAGE sql STABLE STRICT PARALLEL SAFE

@@ -10,6 +10,36 @@ BEGIN
 END
 $$;
 
+-- A sealed shard's new leaves are not attached yet, and would not follow a change to their table.
+CREATE FUNCTION prefixroute._refuse_change_to_sealed() RETURNS event_trigger
+    LANGUAGE plpgsql
+    SET search_path = pg_catalog, pg_temp
+AS $$
+DECLARE
+    tbl regclass;
+BEGIN
+    IF current_setting('prefixroute_feed.moving', true) = 'on' THEN
+        RETURN;
+    END IF;
+    SELECT t INTO tbl
+      FROM pg_event_trigger_ddl_commands() c
+      LEFT JOIN pg_index i ON c.classid = 'pg_class'::regclass AND i.indexrelid = c.objid
+      LEFT JOIN pg_constraint k ON c.classid = k.tableoid AND k.oid = c.objid,
+           prefixroute._jobs j, unnest(j.tables) t
+     WHERE j.part->>'state' = 'sealed' AND t = coalesce(i.indrelid, k.conrelid, c.objid);
+    IF FOUND THEN
+        RAISE EXCEPTION 'cannot change table % in the midst of a move''s swap', tbl
+            USING ERRCODE = 'object_in_use',
+                  HINT = 'Call prefixroute.resume_move() or cancel_move() on the coordinator.';
+    END IF;
+END
+$$;
+
+CREATE FUNCTION prefixroute._drop_seal_ddl(leaf text) RETURNS text
+    LANGUAGE sql IMMUTABLE STRICT PARALLEL SAFE
+    RETURN 'DROP TRIGGER IF EXISTS prefixroute_sealed ON ' || leaf
+           || '; DROP TRIGGER IF EXISTS prefixroute_sealed_truncate ON ' || leaf;
+
 -- Once this commits, the shard can go either way: its old leaves have lost their names and take
 -- no writes, and its new ones are complete.  One that gets leaves tries its switch, so that no
 -- fault is left for after the decision.  The locks last until then, or until the session ends.
@@ -40,6 +70,12 @@ BEGIN
             NULL;
         END;
     END IF;
+    EXECUTE format($ddl$
+        CREATE EVENT TRIGGER prefixroute_sealed_%s ON ddl_command_end
+            WHEN TAG IN ('ALTER TABLE', 'CREATE INDEX')
+            EXECUTE FUNCTION prefixroute._refuse_change_to_sealed();
+        ALTER EVENT TRIGGER prefixroute_sealed_%1$s ENABLE ALWAYS
+        $ddl$, job.id);
     PERFORM prefixroute._hold_part_locks(token, true),
             set_config('idle_session_timeout', '30s', false);
     PERFORM prefixroute._record_part(job.schema, job.part || '{"state": "sealed"}');
@@ -67,18 +103,47 @@ BEGIN
         RETURN true;
     ELSIF NOT prefixroute._lock_part(token, 'settle') THEN
         RETURN false;
-    ELSIF is_decided THEN
+    END IF;
+    EXECUTE format('DROP EVENT TRIGGER IF EXISTS prefixroute_sealed_%s', job.id);
+    IF is_decided THEN
         PERFORM prefixroute._switch_part(token);
         PERFORM prefixroute._hold_part_locks(token, false);
         RETURN true;
     END IF;
     PERFORM prefixroute._run(ARRAY(
-        SELECT format('DROP TRIGGER prefixroute_sealed ON %s; '
-                      'DROP TRIGGER prefixroute_sealed_truncate ON %1$s; '
-                      'ALTER TABLE %1$s RENAME TO %2$I', prefixroute._sealed_name(o), o.name)
-          FROM prefixroute._own_leaves(job.part, 'old') o));
+        SELECT format('%s; ALTER TABLE %s RENAME TO %I', prefixroute._drop_seal_ddl(leaf), leaf,
+                      o.name)
+          FROM prefixroute._own_leaves(job.part, 'old') o, prefixroute._sealed_name(o) leaf));
     PERFORM prefixroute._record_part(job.schema, job.part || '{"state": "open"}');
     RETURN true;
+END
+$$;
+
+-- Makes plain tables of a switched part's old leaves, so that they outlast it, and names them.
+CREATE FUNCTION prefixroute._keep_part(token text) RETURNS text[]
+    LANGUAGE plpgsql VOLATILE STRICT PARALLEL UNSAFE
+    SET search_path = pg_catalog, pg_temp SET client_min_messages = warning
+AS $$
+DECLARE
+    job constant prefixroute._jobs := prefixroute._job_of_part(token);
+    old record;
+    kept text[] := '{}'::text[];
+BEGIN
+    FOR old IN SELECT c.oid::regclass AS leaf, c.relnamespace = job.schema AS is_retired,
+                      r.value->>0 AS schema, r.value->>1 AS name
+                 FROM jsonb_each(job.part->'retired') r JOIN pg_class c ON c.oid = r.key::oid
+                ORDER BY 3, 4
+    LOOP
+        IF old.is_retired THEN
+            EXECUTE prefixroute._drop_seal_ddl(old.leaf::text);
+            EXECUTE format('ALTER EXTENSION prefixroute DROP TABLE %s; '
+                           'ALTER TABLE %1$s SET SCHEMA %2$I', old.leaf, old.schema);
+            EXECUTE format('ALTER TABLE %s RENAME TO %I', old.leaf, prefixroute._free_name(
+                quote_ident(old.schema)::regnamespace, old.name, '_kept'));
+        END IF;
+        kept := kept || old.leaf::text;
+    END LOOP;
+    RETURN kept;
 END
 $$;
 

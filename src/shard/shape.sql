@@ -4,7 +4,8 @@
 -- as a dump does, with every name qualified.
 
 -- Two indexes with one "definition" serve the same purpose.  "name" is that of the table's index
--- that one belongs to, and "ending" is what follows the leaf's name in its own.
+-- that one belongs to, and "ending" is what follows the leaf's name in its own.  A table's invalid
+-- index counts too: ATTACH PARTITION would build it, under the swap's locks.
 CREATE FUNCTION prefixroute._index_shapes(tbl regclass) RETURNS jsonb
     LANGUAGE sql STABLE STRICT PARALLEL RESTRICTED
     SET search_path = pg_catalog, pg_temp SET quote_all_identifiers = off SET DateStyle = ISO
@@ -31,7 +32,7 @@ CREATE FUNCTION prefixroute._index_shapes(tbl regclass) RETURNS jsonb
           LEFT JOIN pg_class above ON above.oid = h.inhparent
           LEFT JOIN pg_constraint k
                  ON k.conrelid = tbl AND k.conindid = c.oid AND k.contype IN ('p', 'u', 'x')
-         WHERE i.indrelid = tbl AND i.indisvalid);
+         WHERE i.indrelid = tbl AND (i.indisvalid OR c.relkind = 'I'));
 
 CREATE FUNCTION prefixroute._index_ddl(tbl regclass, name text, shape jsonb) RETURNS text
     LANGUAGE sql STABLE STRICT PARALLEL SAFE
@@ -100,6 +101,21 @@ BEGIN ATOMIC
      ORDER BY 1;
 END;
 
+-- The privileges on a table and its columns, as _grant_to_roles() takes them.
+CREATE FUNCTION prefixroute._grant_shapes(tbl regclass) RETURNS jsonb
+    LANGUAGE sql STABLE STRICT PARALLEL SAFE
+    RETURN to_jsonb(ARRAY(
+        SELECT jsonb_strip_nulls(jsonb_build_object(
+                   'role', coalesce(r.rolname, 'public'), 'privilege', a.privilege_type,
+                   'column_name', l.column_name, 'is_grantable', nullif(a.is_grantable, false)))
+          FROM (SELECT NULL::name, coalesce(c.relacl, acldefault('r', c.relowner))
+                  FROM pg_class c WHERE c.oid = tbl
+                UNION ALL
+                SELECT a.attname, a.attacl FROM pg_attribute a
+                 WHERE a.attrelid = tbl AND NOT a.attisdropped) l (column_name, acl),
+               aclexplode(nullif(l.acl, '{}')) a LEFT JOIN pg_roles r ON r.oid = a.grantee
+         WHERE r.rolsuper IS NOT TRUE ORDER BY 1));
+
 -- The coordinator's triggers and grants stay there, and go on applying to what passes through it.
 CREATE FUNCTION prefixroute._leaf_shape(leaf regclass) RETURNS jsonb
     LANGUAGE sql STABLE STRICT PARALLEL RESTRICTED
@@ -111,15 +127,9 @@ CREATE FUNCTION prefixroute._leaf_shape(leaf regclass) RETURNS jsonb
                                                   prefixroute._key_shapes(t) k ORDER BY k.name),
             'options', concat_ws(', ', prefixroute._option_list(c.reloptions),
                                  prefixroute._option_list(toast.reloptions, 'toast.')),
-            'objects', ARRAY(SELECT to_jsonb(o) FROM prefixroute._table_objects(tbl) o
-                              WHERE prefixroute._is_shard(tbl)),
-            'grants', ARRAY(
-                SELECT jsonb_build_object('role', coalesce(r.rolname, 'public'),
-                                          'privilege', a.privilege_type)
-                  FROM aclexplode(nullif(c.relacl, '{}')) a
-                  LEFT JOIN pg_roles r ON r.oid = a.grantee
-                 WHERE prefixroute._is_shard(tbl) AND a.grantee <> c.relowner
-                   AND a.privilege_type IN ('SELECT', 'INSERT', 'UPDATE', 'DELETE', 'TRUNCATE')))
+            'objects', ARRAY(SELECT to_jsonb(o) FROM prefixroute._table_objects(tbl) o WHERE is_shard),
+            'grants', CASE WHEN is_shard THEN prefixroute._grant_shapes(leaf) ELSE '[]' END,
+            'table_grants', CASE WHEN is_shard THEN prefixroute._grant_shapes(tbl) ELSE '[]' END)
           FROM pg_class c LEFT JOIN pg_class toast ON toast.oid = c.reltoastrelid,
-               prefixroute._parent_of(leaf) tbl
+               prefixroute._parent_of(leaf) tbl, prefixroute._is_shard(tbl) is_shard
          WHERE c.oid = leaf);

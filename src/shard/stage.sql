@@ -1,19 +1,5 @@
 -- The start of a step between servers: the tables, and the new leaves in a job's schema.
 
--- Grants are [{role, privilege}], and are for those of the roles that exist here.
-CREATE FUNCTION prefixroute._grant_to_roles(tbl regclass, grants jsonb) RETURNS void
-    LANGUAGE sql VOLATILE STRICT PARALLEL UNSAFE
-    RETURN prefixroute._run(ARRAY(
-        SELECT DISTINCT unnest(ARRAY[
-                   format('GRANT %s ON %s TO %I', g.privilege, tbl, g.role),
-                   CASE WHEN NOT has_schema_privilege(g.role, c.relnamespace, 'USAGE')
-                             AND NOT prefixroute._is_being_built(tbl)
-                        THEN format('GRANT USAGE ON SCHEMA %s TO %I', c.relnamespace::regnamespace,
-                                    g.role) ELSE '' END])
-          FROM pg_class c, jsonb_to_recordset(grants) g (role name, privilege text)
-         WHERE c.oid = tbl AND g.privilege IN ('SELECT', 'INSERT', 'UPDATE', 'DELETE', 'TRUNCATE')
-           AND (g.role = 'public' OR g.role IN (SELECT r.rolname FROM pg_roles r))));
-
 -- Gives a shard the rule and those of the tables that it lacks, with no partitions.
 CREATE FUNCTION prefixroute._create_parents(part jsonb) RETURNS void
     LANGUAGE plpgsql VOLATILE STRICT PARALLEL UNSAFE
@@ -24,16 +10,17 @@ DECLARE
     new prefixroute._part_leaf;
     shape jsonb;
     access jsonb;
+    grants jsonb;
     tbl regclass;
 BEGIN
     PERFORM prefixroute._set_rule(part->'rule', part->'rule'->'body');
     FOR new IN SELECT * FROM prefixroute._own_leaves(part, 'new') LOOP
-        access := part->'access'->new.tbl->new.server;
+        access := part->'access'->new.n::text;
+        shape := part->'shapes'->new.model::text;
         PERFORM prefixroute._ensure_schema(new.schema);
         IF to_regclass(new.tbl) IS NULL THEN
             EXECUTE part->'tables'->new.tbl->>'ddl';
             tbl := new.tbl::regclass;
-            shape := part->'shapes'->new.model::text;
             PERFORM prefixroute._run(ARRAY(
                 SELECT prefixroute._shard_check_ddl(tbl, NULL)
                 UNION ALL
@@ -45,13 +32,11 @@ BEGIN
                 UNION ALL
                 SELECT format('ALTER TABLE %s OWNER TO %I', tbl, r.rolname)
                   FROM pg_roles r WHERE r.rolname = access->>'owner'));
-            PERFORM prefixroute._grant_to_roles(tbl, (access->'grants') || (shape->'grants'));
+            grants := (access->'table_grants') || (shape->'table_grants');
+            PERFORM prefixroute._grant_to_roles(tbl, grants),
+                    prefixroute._grant_usage((prefixroute._stored_name(tbl)).schema, grants);
         END IF;
-        PERFORM prefixroute._run(ARRAY(
-            SELECT DISTINCT format('GRANT USAGE ON SCHEMA %I TO %I', new.schema, r.rolname)
-              FROM jsonb_array_elements(access->'grants') g
-              JOIN pg_roles r ON r.rolname = g->>'role'
-             WHERE NOT has_schema_privilege(r.oid, new.schema, 'USAGE')));
+        PERFORM prefixroute._grant_usage(new.schema, (access->'grants') || (shape->'grants'));
     END LOOP;
 END
 $$;
@@ -81,7 +66,8 @@ BEGIN
         || prefixroute._row_security_actions(ARRAY[parent.oid::regclass]));
     PERFORM prefixroute._set_grants(leaf, NULL);
     PERFORM prefixroute._grant_to_roles(
-        leaf, (part->'access'->new.tbl->new.server->'grants') || (shape->'grants'));
+        leaf, (part->'access'->new.n::text->'grants') || (shape->'grants'))
+      WHERE new.server IS NOT NULL;
 END
 $$;
 
@@ -139,7 +125,9 @@ BEGIN
         UNION ALL
         SELECT format('Table %s lacks %s, which it has where the rows are now.', p.tbl, o->>'label')
           FROM pairs p, jsonb_array_elements(p.shape->'objects') o
-         WHERE o->>'label' NOT IN (SELECT own.label FROM prefixroute._table_objects(p.tbl) own));
+         WHERE o->>'label' NOT IN (SELECT own.label FROM prefixroute._table_objects(p.tbl) own)
+        UNION ALL
+        SELECT prefixroute._definition_obstacles(part->'definitions'));
     IF obstacles <> '{}' OR NOT rehearses THEN
         RETURN obstacles;
     END IF;
@@ -190,7 +178,8 @@ BEGIN
     END LOOP;
     -- Any role can read the record, but not the user mappings that "access" comes from.
     PERFORM prefixroute._record_part(
-        job_schema, part - 'access' || jsonb_build_object('token', token, 'state', 'open'));
+        job_schema, part - '{access,definitions}'::text[]
+                    || jsonb_build_object('token', token, 'state', 'open'));
     RETURN true;
 END
 $$;

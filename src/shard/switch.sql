@@ -156,6 +156,8 @@ CREATE FUNCTION prefixroute._successor_ddl(new prefixroute._part_leaf, model reg
 AS $$
 DECLARE
     leaf constant text := format('%I.%I', new.schema, new.local_name);
+    keeps_grants constant boolean := new.server IS NULL OR NOT (
+        SELECT c.relrowsecurity FROM pg_class c WHERE c.oid = new.tbl::regclass);
 BEGIN
     RETURN (
         SELECT array_remove(ARRAY[
@@ -170,27 +172,35 @@ BEGIN
             END,
             format('ALTER TABLE %s OWNER TO %s', leaf, c.relowner::regrole),
             format('SELECT prefixroute._set_grants(%L, %L)', leaf,
-                   CASE WHEN new.server IS NULL OR NOT above.relrowsecurity THEN c.relacl END),
+                   CASE WHEN keeps_grants THEN c.relacl END),
             prefixroute._comment_ddl(
                 CASE WHEN new.server IS NULL THEN 'TABLE ' ELSE 'FOREIGN TABLE ' END || leaf,
                 'pg_class', model)], NULL)
-          FROM pg_class c, pg_class above WHERE c.oid = model AND above.oid = new.tbl::regclass);
+            || ARRAY(SELECT prefixroute._grant_ddl(leaf, a.attacl, a.attname) FROM pg_attribute a
+                      WHERE a.attrelid = model AND a.attacl IS NOT NULL AND NOT a.attisdropped
+                        AND keeps_grants)
+          FROM pg_class c WHERE c.oid = model);
 END
 $$;
 
-CREATE FUNCTION prefixroute._remove_old_leaves(part jsonb, job_schema oid) RETURNS void
+-- Returns the schema and name that each had, by its OID.
+CREATE FUNCTION prefixroute._remove_old_leaves(part jsonb, job_schema oid) RETURNS jsonb
     LANGUAGE plpgsql VOLATILE STRICT PARALLEL UNSAFE
     SET search_path = pg_catalog, pg_temp
 AS $$
 DECLARE
     is_shard constant boolean := part->>'server' IS NOT NULL;
-    going constant regclass[] := ARRAY(
-        SELECT CASE WHEN is_shard THEN prefixroute._sealed_name(o)
-                    ELSE format('%I.%I', o.local_schema, o.local_name) END::regclass
-          FROM prefixroute._part_leaves(part, 'old') o
-         WHERE NOT is_shard OR o.server = part->>'server');
+    going regclass[];
+    names jsonb;
     leaf regclass;
 BEGIN
+    SELECT coalesce(array_agg(l.leaf), '{}'),
+           jsonb_object_agg(l.leaf::oid, ARRAY[o.schema, o.name])
+      INTO going, names
+      FROM prefixroute._part_leaves(part, 'old') o,
+           LATERAL (SELECT CASE WHEN is_shard THEN prefixroute._sealed_name(o)::regclass
+                                ELSE prefixroute._local_leaf(o) END) l (leaf)
+     WHERE NOT is_shard OR o.server = part->>'server';
     PERFORM prefixroute._lower_constraints(n.tbl::regclass, going)
        FROM (SELECT DISTINCT n.tbl FROM prefixroute._part_leaves(part, 'new') n
               WHERE NOT is_shard AND n.server IS NOT NULL) n;
@@ -207,6 +217,7 @@ BEGIN
         -- A detached leaf keeps its table's foreign keys.
         PERFORM prefixroute._drop_leaf_keys(ARRAY[leaf]);
     END LOOP;
+    RETURN coalesce(names, '{}');
 END
 $$;
 
@@ -223,9 +234,7 @@ BEGIN
         PERFORM prefixroute._admit_leaf(new.tbl::regclass, leaf,
                                         quote_ident(new.schema)::regnamespace, new.name::name,
                                         new.modulus, new.remainder);
-        IF new.server IS NOT NULL THEN
-            EXECUTE prefixroute._guard_ddl(leaf);
-        END IF;
+        EXECUTE prefixroute._guard_ddl(leaf);
     END LOOP;
     PERFORM prefixroute._add_leaf_keys(
                 n.tbl::regclass, ARRAY[format('%I.%I', n.schema, n.name)::regclass], k.name,
@@ -249,6 +258,7 @@ DECLARE
     tables constant regclass[] := prefixroute._changed_tables(job.part);
     was_moving constant text := current_setting('prefixroute_feed.moving', true);
     successors text[];
+    retired jsonb;
 BEGIN
     -- Tells event triggers that no row changes.
     PERFORM set_config('prefixroute_feed.moving', 'on', true);
@@ -258,13 +268,12 @@ BEGIN
               FROM unnest(tables) t));
     ELSE
         successors := ARRAY(
-            SELECT unnest(prefixroute._successor_ddl(
-                       n.*, format('%I.%I', o.local_schema, o.local_name)::regclass))
+            SELECT unnest(prefixroute._successor_ddl(n.*, prefixroute._local_leaf(o)))
               FROM prefixroute._part_leaves(job.part, 'new') n
               JOIN prefixroute._part_leaves(job.part, 'old') o ON o.n = n.model);
     END IF;
 
-    PERFORM prefixroute._remove_old_leaves(job.part, job.schema);
+    retired := prefixroute._remove_old_leaves(job.part, job.schema);
     PERFORM prefixroute._set_rule(job.part->'rule', job.part->'rule'->'new_body')
       WHERE job.part->'rule'->'new_body' <> job.part->'rule'->'body';
     PERFORM prefixroute._add_new_leaves(job.part, job.schema);
@@ -273,7 +282,8 @@ BEGIN
     PERFORM prefixroute._add_unchecked(prefixroute._shard_check_ddl(t, NULL))
        FROM unnest(tables) t WHERE is_shard;
 
-    PERFORM prefixroute._record_part(job.schema, job.part || '{"state": "switched"}');
+    PERFORM prefixroute._record_part(
+        job.schema, job.part || jsonb_build_object('state', 'switched', 'retired', retired));
     PERFORM set_config('prefixroute_feed.moving', coalesce(was_moving, ''), true);
     RETURN true;
 END

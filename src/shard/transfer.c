@@ -284,7 +284,7 @@ try_to_lock_and_swap(Run *run)
 	if (strcmp(transfer->plan, plan_transfer(run, transfer->request)) != 0)
 		ereport(
 			ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
-			errmsg("the tables, their keys or their grants were changed during the move"),
+			errmsg("the tables, or objects that they use, were changed during the move"),
 			errdetail("The copy no longer fits, and was not used.  No row is lost."));
 	(void) pass_changes(transfer);
 
@@ -339,8 +339,8 @@ end_step(Run *run)
 {
 	links_keep(true);
 	run->logged = NIL;
-	(void) query_value("SELECT prefixroute._settle_shard_parts($1::integer)",
-					   run->job->id, NULL);
+	(void) query_value("SELECT prefixroute._settle_shard_parts($1::integer, $2::boolean)",
+					   run->job->id, run->is_cancelled ? "true" : "false", NULL);
 	remove_scaffolding(run);
 	(void) query_value("SELECT prefixroute._end_transfer($1::integer)", run->job->id,
 					   NULL);

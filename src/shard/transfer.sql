@@ -1,4 +1,4 @@
--- The coordinator's side of a step between servers: its plan, and its end.
+-- The coordinator's side of a step between servers: its plan, and its start.
 
 CREATE FUNCTION prefixroute._on_server(server text, command text, argument text DEFAULT NULL)
     RETURNS text
@@ -145,11 +145,11 @@ BEGIN
                                                             true)))
               FROM prefixroute._routed r WHERE r.tbl = ANY (tables)),
         'access', (
-            SELECT jsonb_object_agg(t, (
-                       SELECT jsonb_object_agg(s, prefixroute._access_on(t, s))
-                         FROM (SELECT DISTINCT prefixroute._transfer_servers(plan, 'new')) used (s)
-                        WHERE s IS NOT NULL))
-              FROM unnest(tables) t));
+            SELECT jsonb_object_agg(n.n, prefixroute._access_on(prefixroute._local_leaf(o),
+                                                                n.server))
+              FROM prefixroute._part_leaves(plan, 'new') n
+              JOIN prefixroute._part_leaves(plan, 'old') o ON o.n = n.model
+             WHERE n.server IS NOT NULL));
 END
 $$;
 
@@ -202,6 +202,7 @@ DECLARE
     server text;
     survey jsonb;
     shapes jsonb := '{}'::jsonb;
+    definitions jsonb := '[]'::jsonb;
     obstacles text[];
 BEGIN
     PERFORM prefixroute._require_transfer_rights(request.action),
@@ -230,6 +231,7 @@ BEGIN
         survey := prefixroute._call_with_plan(server, 'SELECT prefixroute._survey_part($1::jsonb)',
                                               plan || jsonb_build_object('token', token))::jsonb;
         shapes := shapes || (survey->'shapes');
+        definitions := definitions || (survey->'definitions');
         obstacles := obstacles || prefixroute._said_of(
             server, ARRAY(SELECT jsonb_array_elements_text(survey->'obstacles'))) || ARRAY(
             SELECT unnest(coalesce(
@@ -249,7 +251,10 @@ BEGIN
                    UNION
                    SELECT i->'definition' FROM jsonb_array_elements(shapes->o.n::text->'indexes') i
                     WHERE (i->'definition'->'is_unique')::boolean ORDER BY 1)) > 1));
-    plan := plan || jsonb_build_object('shapes', shapes);
+    plan := plan || jsonb_build_object(
+        'shapes', shapes, 'definitions', definitions,
+        'server_oids', (SELECT jsonb_object_agg(s.srvname, s.oid) FROM pg_foreign_server s
+                         WHERE plan->'shards' ? s.srvname));
     PERFORM prefixroute._refuse(request.action, ARRAY(
         SELECT unnest(prefixroute._said_of(s, prefixroute._call_with_plan(
                    s, format('SELECT prefixroute._try_part($1::jsonb, %L)',
@@ -280,8 +285,7 @@ BEGIN
         PERFORM prefixroute._warn_of_unmapped_roles(plan) WHERE request.kind = 'place';
         tables := tables || prefixroute._tables_of(request)::oid[];
         sources := sources || ARRAY(
-            SELECT format('%I.%I', o.local_schema, o.local_name)::regclass::oid
-              FROM prefixroute._part_leaves(plan, 'old') o);
+            SELECT prefixroute._local_leaf(o)::oid FROM prefixroute._part_leaves(plan, 'old') o);
     END LOOP;
     RETURN prefixroute._job_record(kind, tbl, requests, tables, sources) || '{"is_sharded": true}';
 END
@@ -295,93 +299,3 @@ BEGIN ATOMIC
                                        plan)
       FROM prefixroute._transfer_servers(plan, 'shards') s;
 END;
-
--- Repeats a command on each of a step's shards until it returns true, and names those that cannot
--- be reached.  A server that has been dropped is given up.
-CREATE FUNCTION prefixroute._on_reachable_shards(part jsonb, command text) RETURNS text[]
-    LANGUAGE plpgsql VOLATILE STRICT PARALLEL UNSAFE
-    SET search_path = pg_catalog, pg_temp
-AS $$
-DECLARE
-    server text;
-    lost text[] := '{}'::text[];
-BEGIN
-    FOR server IN SELECT s FROM prefixroute._transfer_servers(part, 'shards') s
-                   WHERE s IN (SELECT f.srvname FROM pg_foreign_server f) LOOP
-        BEGIN
-            WHILE NOT prefixroute._on_server(server, command)::boolean LOOP
-                PERFORM pg_sleep(0.03);
-            END LOOP;
-        EXCEPTION WHEN connection_exception OR admin_shutdown OR crash_shutdown THEN
-            lost := lost || server;
-        END;
-    END LOOP;
-    RETURN lost;
-END
-$$;
-
-CREATE FUNCTION prefixroute._require_reached(lost text[]) RETURNS void
-    LANGUAGE plpgsql IMMUTABLE STRICT PARALLEL SAFE
-    SET search_path = pg_catalog, pg_temp
-AS $$
-BEGIN
-    IF lost <> '{}' THEN
-        RAISE EXCEPTION 'server "%" cannot be reached', lost[1]
-            USING ERRCODE = 'connection_failure', DETAIL = 'Its part of the move has not ended.',
-                  HINT = 'Try again when it is back.  If it is gone for good, DROP SERVER first.';
-    END IF;
-END
-$$;
-
--- Tells the shards how the job's last step was decided.  If it stands, this returns only when every
--- new leaf is in its place, since the old ones are dropped next.
-CREATE FUNCTION prefixroute._settle_shard_parts(job integer) RETURNS void
-    LANGUAGE plpgsql VOLATILE STRICT PARALLEL UNSAFE
-    SET search_path = pg_catalog, pg_temp SET jit = off
-AS $$
-DECLARE
-    part constant jsonb := (SELECT j.part FROM prefixroute._jobs j WHERE j.id = job);
-    is_decided constant boolean := part->>'state' = 'switched';
-    lost constant text[] := prefixroute._on_reachable_shards(
-        part, format('SELECT prefixroute._settle_part(%L, %L)', part->>'token', is_decided));
-BEGIN
-    IF is_decided THEN
-        PERFORM prefixroute._require_reached(lost);
-        PERFORM prefixroute._refuse('drop the old partitions', ARRAY(
-            SELECT format('On server %I, new partition %s is missing.', n.server, leaf)
-              FROM prefixroute._part_leaves(part, 'new') n, format('%I.%I', n.schema, n.name) leaf
-             WHERE n.server IS NOT NULL AND (
-                   SELECT prefixroute._on_server(s.srvname, 'SELECT to_regclass($1)', leaf)
-                     FROM pg_foreign_server s WHERE s.srvname = n.server) IS NULL));
-    END IF;
-END
-$$;
-
--- Autovacuum never analyzes a foreign table.  This reads it through its owner's user mapping, whose
--- faults must not keep the move from ending.
-CREATE FUNCTION prefixroute._analyze_foreign(leaf regclass) RETURNS void
-    LANGUAGE plpgsql VOLATILE STRICT PARALLEL UNSAFE
-    SET search_path = pg_catalog, pg_temp
-AS $$
-BEGIN
-    EXECUTE format('ANALYZE %s', leaf);
-EXCEPTION WHEN OTHERS THEN
-    RAISE WARNING 'could not analyze partition %: %', leaf, SQLERRM;
-END
-$$;
-
-CREATE FUNCTION prefixroute._end_transfer(job integer) RETURNS void
-    LANGUAGE plpgsql VOLATILE STRICT PARALLEL UNSAFE
-    SET search_path = pg_catalog, pg_temp SET jit = off
-AS $$
-DECLARE
-    own constant prefixroute._jobs := (SELECT j FROM prefixroute._jobs j WHERE j.id = job);
-BEGIN
-    PERFORM prefixroute._require_reached(prefixroute._on_reachable_shards(
-        own.part, format('SELECT prefixroute._end_part(%L)', own.part->>'token')));
-    PERFORM prefixroute._analyze_foreign(to_regclass(format('%I.%I', n.local_schema, n.local_name)))
-       FROM prefixroute._part_leaves(own.part, 'new') n
-      WHERE own.part->>'state' = 'switched' AND n.server IS NOT NULL;
-    PERFORM prefixroute._record_part(own.schema, NULL);
-END
-$$;

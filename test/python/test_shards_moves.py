@@ -1,4 +1,7 @@
 """shard_table, move_partition and rebalance_shards: what arrives, and what is refused."""
+import re
+
+from moving import Background, wait_until
 from placing import PlacementTestCase, Writers
 from support import create_rule
 
@@ -156,6 +159,31 @@ class Placement(PlacementTestCase):
                             "55000", "On server west")
         self.assert_whole()
 
+    def test_an_old_snapshot_cannot_read_a_moved_partition_by_name(self):
+        self.family(2)
+        self.call("move_partition('orders_p2_0', 'east')")
+        count = self.db.value("SELECT count(*) FROM orders_p2_0")
+        querying, copying, waiting = self.session(), self.session(), self.session()
+        for session in copying, waiting:
+            session("LOAD 'prefixroute'")
+        for session in querying, copying:
+            session("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1")
+        self.call("move_partition('orders_p2_0', NULL)")
+        self.assert_refused(querying, "TABLE orders_p2_0", "40001")
+        self.assert_refused(copying, "COPY orders_p2_0 TO '/dev/null'", "40001")
+
+        # In READ COMMITTED, a COPY that has waited for a move reads what that left.
+        self.db("BEGIN; SELECT prefixroute.resize('orders', 1)")
+        self.db("SELECT prefixroute.resize('orders', 2)")
+        copy = Background(waiting, "COPY orders_p2_0 TO '/dev/null'")
+        wait_until(lambda: copy.waits_for(self.db))
+        self.db("COMMIT")
+        copy.finish()
+        self.assertEqual(waiting.cursor.rowcount, count)
+
+        self.db("DROP TABLE lines; SELECT prefixroute.unconvert_table('orders')")
+        self.assertEqual(self.db("TABLE pg_statistic_ext"), [])
+
 
 class Reshaping(PlacementTestCase):
     def test_a_large_tenant_gets_its_own_server(self):
@@ -244,6 +272,44 @@ class Refusals(PlacementTestCase):
         self.assert_refused(self.db, f"CALL prefixroute.{SHARD}", "08001", 'server "west"')
         self.start("west")
         self.assertEqual((self.inventories(), self.db("TABLE prefixroute.moves")), (before, []))
+
+    def test_a_name_that_means_something_else_on_the_target(self):
+        function = "CREATE FUNCTION {}(int) RETURNS int IMMUTABLE LANGUAGE sql {}".format
+        # What the error names, its definition, and the words that differ on the two servers.
+        objects = [
+            ("type public.pair", "CREATE TYPE pair AS (%s)", "a int, b int", "b int, a int"),
+            ("type public.mood", "CREATE TYPE mood AS ENUM (%s)", "'a', 'b'", "'b', 'a'"),
+            ("type public.price", "CREATE DOMAIN price AS numeric(9, %s)", "4", "2"),
+            ("type public.low", "CREATE DOMAIN low AS int CHECK (VALUE < %s)", "9", "99"),
+            ("type public.span", "CREATE TYPE span AS RANGE (subtype = %s)", "float8", "float4"),
+            ("text search configuration public.words",
+             "CREATE TEXT SEARCH CONFIGURATION words (COPY = %s)", "english", "simple"),
+            *[(f"function public.{name}(integer)", function(name, "RETURN $1 * %s"), "2", "3")
+              for name in ["stored", "fills", "indexed", "checked", "called", "negated"]]]
+        common = f"""{function("caller", "AS 'SELECT public.CALLED($1)'")};
+                     CREATE OPERATOR !!! (RIGHTARG = int, FUNCTION = negated);
+                     CREATE TYPE nest AS (p price[], l low)"""
+        self.family(2)
+        for session, side in (self.db, 0), (self.shards["east"], 1), (self.shards["west"], 0):
+            session(";".join(sql % words[side] for _, sql, *words in objects) + ";" + common)
+        self.db("""
+            ALTER TABLE orders ADD p pair, ADD m mood[], ADD x nest, ADD s span,
+                ADD d int DEFAULT fills(1), ADD CHECK (checked(n) >= !!! 0),
+                ADD g int GENERATED ALWAYS AS (stored(n) + caller(n)) STORED;
+            CREATE INDEX ON orders_p2_0 (indexed(n), to_tsvector('words', code))""")
+        move = "CALL prefixroute.move_partition('orders_p2_{}', '{}')".format
+        shown = self.assert_refused(self.db, move(0, "east"), "55000")
+        self.assertCountEqual(re.findall("On server east: The definition of (.*) is not", shown),
+                              [name for name, *_ in objects] + ["type public.span_multirange"])
+        self.assertEqual(self.db("TABLE prefixroute.moves"), [])
+
+        # The same goes for the expressions of a table that the target has already.
+        self.db(move(0, "west"))
+        self.shards["west"]("""
+            ALTER TABLE orders DROP g, ADD g int GENERATED ALWAYS AS (n) STORED,
+                DROP CONSTRAINT orders_n_check, ADD CONSTRAINT orders_n_check CHECK (n > -5)""")
+        shown = self.assert_refused(self.db, move(1, "west"), "55000", "column g of table")
+        self.assertIn("definition of constraint orders_n_check", shown)
 
     def test_bad_arguments(self):
         self.family(2)

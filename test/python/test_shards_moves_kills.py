@@ -1,5 +1,6 @@
 """Moves between servers under writers, with kills, crashes and changes in their way."""
 import contextlib
+import re
 
 from moving import INVENTORY, UNFINISHED, Background, wait_until
 from placing import AT_GATE, GATE, PlacementTestCase, Writers
@@ -115,6 +116,51 @@ class Kills(PlacementTestCase):
         self.call(f"cancel_move({number})")
         self.assert_whole()
 
+    def interrupt_move_to_west(self, source, server, state, victim):
+        self.family(2)
+        self.call("move_partition('orders_p2_0', %s)", source)
+        self.gates()
+        self.interrupt("move_partition('orders_p2_0', 'west')", server, state, victim)
+        return self.interrupted()
+
+    def test_renamed_servers_are_still_told_the_decision(self):
+        number = self.interrupt_move_to_west("east", "coordinator", "switched", "mover")
+        self.db("ALTER SERVER east RENAME TO orient; ALTER SERVER west RENAME TO east")
+        self.call(f"cancel_move({number})")
+        self.assert_whole()
+
+    def test_a_sealed_shards_table_cannot_change_until_the_swap_ends(self):
+        number = self.interrupt_move_to_west("east", "west", "switched", "west")
+        self.restart("west")
+        add = "ALTER TABLE lines ADD note text"
+        for change in [add, "ALTER TABLE orders RENAME n TO m", "CREATE INDEX ON orders (n)",
+                       "ALTER TABLE lines RENAME CONSTRAINT up_same_prefix TO other"]:
+            self.assert_refused(self.shards["west"], change, "55006", "resume_move")
+        self.shards["west"]("CREATE TABLE other (); ALTER TABLE other ADD n int")
+        self.call(f"resume_move({number})")
+        self.assert_whole()
+        self.db("SELECT prefixroute.for_each_shard('lines', %s)", add)
+
+    def lose_target_after_decision(self, source):
+        number = self.interrupt_move_to_west(source, "west", "switched", "west")
+        self.addCleanup(self.start, "west")
+        self.db("DROP SERVER west CASCADE")
+        self.assert_refused(self.db, f"CALL prefixroute.resume_move({number})", "55000",
+                            "keeps them as plain tables")
+        warning, = (told for told in self.call(f"cancel_move({number})") if "WARNING" in told)
+        keeper = self.shards.get(source, self.db)
+        for table, rows in zip(["orders", "lines"], self.rows):
+            kept = re.search(rf"public\.{table}\w+_kept", warning)[0]
+            self.assertCountEqual(keeper(f"TABLE {kept}") + self.db(f"TABLE {table}"), rows)
+            keeper(f"DELETE FROM {kept}; DROP TABLE {kept}")
+        self.assertEqual(self.db(UNFINISHED) + keeper(UNFINISHED), [])
+
+    def test_the_coordinator_keeps_the_rows_of_a_target_that_is_gone(self):
+        self.lose_target_after_decision(None)
+
+    def test_a_shard_keeps_the_rows_of_a_target_that_is_gone(self):
+        self.lose_target_after_decision("east")
+
 
 class Changes(PlacementTestCase):
     def setUp(self):
@@ -148,6 +194,16 @@ class Changes(PlacementTestCase):
         mover.finish()
         self.assertEqual(self.places(), [None, None])
         self.assert_whole()
+
+    def test_an_invalid_index_of_the_target_is_built_before_the_swap(self):
+        self.call("move_partition('orders_p2_1', 'west')")
+        west = self.shards["west"]
+        west("CREATE INDEX ON ONLY orders (abs(n))")
+        count = "SELECT count(*) FROM pg_indexes WHERE indexdef ~ 'abs'"
+        with self.before_swap("'west'") as mover:
+            self.assertEqual(west.value(count), 2)
+        mover.finish()
+        self.assertEqual(west.value(count), 2)
 
     def test_truncate_and_ddl_end_the_step_and_lose_nothing(self):
         for server, change in [("east", "TRUNCATE lines"),
