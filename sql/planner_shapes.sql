@@ -14,6 +14,9 @@ SELECT shape, test.rows(q), test.reads(q, '[tu]_') FROM (VALUES
     ('lateral placeholder', $$SELECT * FROM p
         LEFT JOIN (SELECT key, 1 AS c FROM t UNION ALL SELECT key, 2 FROM u) x ON prefix(x.key) = p.tenant
         LEFT JOIN LATERAL (SELECT x.c FROM p other) s ON p.id = 1 WHERE s.c IS DISTINCT FROM 1$$),
+    ('lateral placeholder under COALESCE', $$SELECT t.key FROM p
+        LEFT JOIN LATERAL (SELECT p.tenant FROM p other WHERE other.id < 0) s ON true
+        JOIN t ON prefix(t.key) = coalesce(s.tenant, 't9') WHERE coalesce(p.tenant, 't9') = 't1'$$),
     ('UNION ALL without the key', $$SELECT * FROM keyless WHERE tenant = 't1'$$),
     ('ROLLUP of the prefix', $$SELECT count(*) FROM v WHERE tenant = 't1' GROUP BY ROLLUP (tenant)$$),
     ('ROLLUP of the key', $$SELECT count(*) FROM v WHERE key LIKE 't1:%' GROUP BY ROLLUP (key)$$),

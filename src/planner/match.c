@@ -37,12 +37,15 @@ typedef struct Bound
 /*
  * A placeholder is its expression or NULL, so a strict clause over it holds for
  * the expression too.  Views get them under GROUPING SETS and outer joins.
+ * One under COALESCE, or anything else that can make a value of NULL, must stay.
  */
 static Node *
 without_placeholders(Node *node, void *context)
 {
 	if (node && IsA(node, PlaceHolderVar) && ((PlaceHolderVar *) node)->phlevelsup == 0)
 		return without_placeholders((Node *) ((PlaceHolderVar *) node)->phexpr, context);
+	if (node && !IsA(node, List) && contain_nonstrict_functions(node))
+		return node;
 	return expression_tree_mutator(node, without_placeholders, context);
 }
 
