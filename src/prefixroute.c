@@ -273,7 +273,7 @@ _PG_init(void)
 	leaf_cache_init();
 	binding_init();
 	bind_plan_init();
-	reads_init();
+	move_marks_init();
 	transfer_init();
 
 	next_planner_hook = planner_hook;

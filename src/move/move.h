@@ -184,6 +184,7 @@ extern void progress_rows(const char *doing, Relation table, int64 rows);
 
 /* snapshot.c */
 extern void mark_moved(Oid table);
+extern void move_marks_init(void);
 extern void check_snapshot_sees_moves(QueryDesc *query);
 extern bool push_snapshot_for_copy(const CopyStmt *copy);
 

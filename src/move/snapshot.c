@@ -23,6 +23,7 @@
 #include "miscadmin.h"
 #include "tcop/utility.h"
 #include "utils/fmgroids.h"
+#include "utils/inval.h"
 #include "utils/lsyscache.h"
 #include "utils/snapmgr.h"
 #include "utils/syscache.h"
@@ -33,6 +34,21 @@
 PG_FUNCTION_INFO_V1(prefixroute_mark_moved);
 
 #define MARKED_COLUMN Int16GetDatum(MinTransactionIdAttributeNumber)
+
+/* Some tables that have never been marked.  Every statement asks about its tables. */
+static Oid unmarked[64];
+
+static void
+columns_changed(Datum arg, int cache_id, uint32 hash)
+{
+	memset(unmarked, 0, sizeof(unmarked));
+}
+
+void
+move_marks_init(void)
+{
+	CacheRegisterSyscacheCallback(ATTNUM, columns_changed, (Datum) 0);
+}
 
 /*
  * Also discards every session's plans for the table.  The caller has stopped its reads.
@@ -97,13 +113,15 @@ static bool
 recent_move(Snapshot snapshot, Oid table, ItemPointer version)
 {
 	HeapTuple tuple = SearchSysCache2(ATTNUM, ObjectIdGetDatum(table), MARKED_COLUMN);
-	bool recent;
+	bool recent = false;
 
 	if (!HeapTupleIsValid(tuple))
 		return false;
-	recent =
-		(tuple->t_data->t_infomask & HEAP_UPDATED) &&
-		!TransactionIdPrecedes(HeapTupleHeaderGetXmin(tuple->t_data), snapshot->xmin);
+	if (tuple->t_data->t_infomask & HEAP_UPDATED)
+		recent =
+			!TransactionIdPrecedes(HeapTupleHeaderGetXmin(tuple->t_data), snapshot->xmin);
+	else
+		unmarked[table % lengthof(unmarked)] = table;
 	*version = tuple->t_self;
 	ReleaseSysCache(tuple);
 	return recent;
@@ -113,6 +131,9 @@ static bool
 misses_move(Snapshot snapshot, Oid table)
 {
 	ItemPointerData version;
+
+	if (unmarked[table % lengthof(unmarked)] == table)
+		return false;
 
 	/* VACUUM FULL of the catalog could move the row between the steps, so ask twice. */
 	for (int i = 0; i < 2; i++)

@@ -452,10 +452,15 @@ owner_released(ResourceReleasePhase phase, bool commits, bool is_top, void *arg)
 	}
 }
 
-void
-reads_init(void)
+/* Not when the library is loaded: each statement of the session would pay for it. */
+static void
+follow_owners(void)
 {
-	RegisterResourceReleaseCallback(owner_released, NULL);
+	static bool is_registered;
+
+	if (!is_registered)
+		RegisterResourceReleaseCallback(owner_released, NULL);
+	is_registered = true;
 }
 
 static void
@@ -498,6 +503,7 @@ watch(ForeignScanState *node)
 		scan->routine.IterateDirectModify = iterate_direct_modify;
 		scan->routine.ForeignAsyncRequest = request;
 		node->fdwroutine = &scan->routine;
+		follow_owners();
 		dlist_push_tail(&scans, &scan->link);
 		MemoryContextRegisterResetCallback(estate->es_query_cxt, &scan->on_release);
 	}

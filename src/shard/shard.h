@@ -66,7 +66,6 @@ extern bool cascade_reaches(List *causes, CommandId since, Oid leaf, Oid server,
 							Oid user);
 
 /* reads.c */
-extern void reads_init(void);
 extern void reads_watch(QueryDesc *query);
 extern bool reads_watch_plan(PlanState *node, void *context);
 extern void reads_refuse_other_mapping(Oid leaf, Oid server, Oid user);
