@@ -64,6 +64,15 @@ TABLE health;
 SELECT prefix, span FROM prefixroute.overrides WHERE rule = 'own';
 SELECT count(*) FROM prefixroute.isolate('ev', 'hot');
 
+-- It reads no table outside the group, in whatever order the planner joins.
+BEGIN;
+CREATE TABLE unrelated (key text) PARTITION BY HASH (key prefixroute.loose_prefix_ops);
+SELECT prefixroute.create_partitions('unrelated', 1);
+INSERT INTO unrelated VALUES ('no delimiter');
+SET LOCAL join_collapse_limit = 1;
+SELECT count(*) FROM prefixroute.isolate('ev', 'hot');
+ROLLBACK;
+
 -- It also gathers a prefix that has a span.
 SELECT count(*) > 0 FROM prefixroute.resize('ev', 4);
 SELECT count(*) > 0 FROM prefixroute.set_span('own', 'hot', 2);

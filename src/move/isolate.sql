@@ -32,7 +32,8 @@ CREATE FUNCTION prefixroute._choose_isolation(
 BEGIN ATOMIC
     WITH counted AS MATERIALIZED (
         SELECT r.tbl AS member, c.slot, c.n
-          FROM prefixroute._routed r, prefixroute.partitions_for(r.tbl, prefix) leaf,
+          FROM unnest(prefixroute._group_of(_choose_isolation.tbl)) one,
+               prefixroute._routing(one) r, prefixroute.partitions_for(r.tbl, prefix) leaf,
                prefixroute._read_as_owner(leaf, format($query$
                    SELECT CASE WHEN %1$s.%2$I(t.%3$I::text) = %4$L THEN -1
                                ELSE coalesce(prefixroute._remainder(%5$s, t.%3$I::text, %6$s, -1), 0)
@@ -41,7 +42,6 @@ BEGIN ATOMIC
                    $query$, rule.schema::regnamespace, rule.name, r.key_column, prefix,
                    rule.hash_function, moduli[cardinality(moduli)], leaf)
                ) c (slot integer, n bigint)
-         WHERE r.tbl IN (SELECT unnest(prefixroute._group_of(_choose_isolation.tbl)))
     ), own AS (
         SELECT member, sum(n) AS n FROM counted WHERE slot = -1 GROUP BY member
     ), shares AS (
