@@ -51,4 +51,26 @@ SELECT rule, array_agg(DISTINCT try(rule, delimiter, index)) AS rows
   FROM (VALUES ('strict', ':'), ('loose', ':'), ('twice', '::')) r(rule, delimiter),
        unnest(ARRAY['key', 'NAME(key), n', 'fk, n', 'maybe, n', 'bare, n']) index GROUP BY 1 ORDER BY 1;
 
+-- A lossy bitmap's rows are checked again before row security.  A condition that follows from a
+-- partial index's predicate is no part of that check, or its error would show a hidden row.
+CREATE TABLE notes (key text COLLATE "C", live boolean, note text) PARTITION BY HASH (key prefix_ops);
+CREATE TABLE notes_0 PARTITION OF notes FOR VALUES WITH (MODULUS 1, REMAINDER 0) WITH (fillfactor = 10);
+INSERT INTO notes SELECT 'a:' || i, i % 2 = 0, rpad(CASE i % 2 WHEN 0 THEN '1' ELSE 'secret' END, 200)
+  FROM generate_series(1, 6000) i;
+CREATE INDEX ON notes (key) WHERE live;
+ALTER TABLE notes ENABLE ROW LEVEL SECURITY;
+CREATE POLICY p ON notes USING (note NOT LIKE 'secret%');
+CREATE ROLE regress_exact;
+GRANT USAGE ON SCHEMA ef TO regress_exact;
+GRANT SELECT ON notes TO regress_exact;
+SET ROLE regress_exact;
+SET work_mem = '64kB';
+SET enable_seqscan = off;
+SET enable_indexscan = off;
+SELECT c, test.rows(q), jsonb_path_exists(test.plan(q), '$.** ? (@."Lossy Heap Blocks" > 0)') AS lossy
+  FROM unnest(ARRAY[$$key > 'a'$$, $$prefix(key) = 'a'$$]) c,
+       concat('SELECT key FROM notes WHERE (note::int > 0 OR live) AND live AND ', c) q;
+RESET ROLE;
+
 CALL test.drop_schema('ef');
+DROP ROLE regress_exact;

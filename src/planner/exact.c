@@ -202,10 +202,29 @@ with_exact_ranges(const KeyInfo *keyinfo, IndexPath *path)
 	return exact;
 }
 
+/* The restrictions that core itself would check in a plain scan of the index. */
+static List *
+core_filters(const IndexOptInfo *copy)
+{
+	ListCell *cell;
+
+	foreach(cell, copy->rel->indexlist)
+	{
+		IndexOptInfo *index = lfirst(cell);
+
+		if (index->indexoid == copy->indexoid)
+			return index->indrestrictinfo;
+	}
+	return NIL;
+}
+
 /*
  * A bitmap scan filters by all the table's restrictions, except those that follow
  * from a partial index's predicate.  So the enforced ones are given as such, and are
  * checked only where the bitmap is lossy.
+ *
+ * That check comes before row security.  It must not get the restrictions that follow
+ * from the real predicate, which may call anything, as in "leak(column) OR predicate".
  */
 static Path *
 with_exact_bitmap(const KeyInfo *keyinfo, Path *path)
@@ -218,7 +237,8 @@ with_exact_bitmap(const KeyInfo *keyinfo, Path *path)
 	if (!IsA(path, IndexPath))
 		return path;
 	scan = with_exact_ranges(keyinfo, (IndexPath *) path);
-	enforced = list_difference_ptr(restrictions, scan->indexinfo->indrestrictinfo);
+	enforced = list_difference_ptr(core_filters(scan->indexinfo),
+								   scan->indexinfo->indrestrictinfo);
 	if (enforced == NIL)
 		return path;
 
