@@ -60,6 +60,16 @@ SELECT c AS subquery, jsonb_path_exists(test.plan('SELECT * FROM t WHERE prefix(
                     'SELECT DISTINCT ON (who) tenant FROM member', 'SELECT tenant FROM member TABLESAMPLE system (50)',
                     $$SELECT string_agg(tenant, '') FROM member GROUP BY who$$]) c;
 
+-- A copy of the subquery raises no error for a row that the subquery's own conditions leave out.
+CREATE TABLE link (ref text, kind int);
+INSERT INTO link VALUES ('t1:1', 0), ('no prefix', 1);
+ANALYZE link;
+SELECT test.rows('SELECT * FROM t WHERE ' || c) FROM unnest(ARRAY[
+    $$prefix(key) IN (SELECT prefix(ref) FROM link WHERE kind NOT IN (SELECT generate_series(1, 2)))$$,
+    $$prefix(key) IN (SELECT prefix(ref) FROM link WHERE kind = 0)$$,
+    $$n = 0 AND EXISTS (SELECT FROM link WHERE prefix(ref) = prefix(key) AND kind = n)$$,
+    $$EXISTS (SELECT FROM member WHERE tenant = prefix(key) AND who = 'ann' AND length(who) > n)$$]) c;
+
 -- The list changes from one rescan to the next, and min() is planned as a query of its own.
 SELECT w, (SELECT count(*) FROM t WHERE prefix(key) IN (SELECT tenant FROM member WHERE who = w)),
        (SELECT count(*) FROM t WHERE prefix(key) = 't9' OR w = 'root'),

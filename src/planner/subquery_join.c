@@ -139,7 +139,28 @@ renumber(Node *node, void *relids)
 	return (Node *) column;
 }
 
-/* Returns "SELECT value FROM side", without the conditions that need the left side. */
+/*
+ * A condition that the copy goes without may be what keeps a row from a cast, say, that
+ * would fail for it.  Leakproof functions fail for no row.
+ */
+static bool
+may_raise_new_error(const RightSide *side, OpExpr *equality, Node *value)
+{
+	bool may_raise = contain_leaked_vars(value);
+	bool is_complete = true;
+	ListCell *cell;
+
+	foreach(cell, side->quals)
+	{
+		if (can_be_copied(side, lfirst(cell)))
+			may_raise |= contain_leaked_vars(lfirst(cell));
+		else if (lfirst(cell) != equality)
+			is_complete = false;
+	}
+	return may_raise && !is_complete;
+}
+
+/* Returns "SELECT value FROM side", without the conditions that cannot be copied. */
 static Query *
 rebuild_query(PlannerInfo *root, const RightSide *side, Node *value)
 {
@@ -199,7 +220,7 @@ make_subplan(PlannerInfo *root, const RoutedRel *routed, JoinExpr *join, OpExpr 
 
 	if (!is_prefix(root, routed, prefix) || !flatten(&side, join->rarg) ||
 		!contain_var_clause(value) || !can_be_copied(&side, value) ||
-		query_prefix(root, routed))
+		may_raise_new_error(&side, equality, value) || query_prefix(root, routed))
 		return NULL;
 
 	/* The routed table itself is partitioned, so this also finds it on the right side. */
