@@ -54,6 +54,16 @@ ALTER TABLE t ATTACH PARTITION odd :bound;
 SELECT test.reads('EXECUTE one') = CASE WHEN :'may_differ' THEN 4 ELSE 1 END AS as_expected;
 ROLLBACK;
 
+-- For a key with no second segment, split_part() is not the prefix, whichever table asks first.
+SELECT create_rule('strict', segments => '{2}'), create_rule('loose', segments => '{2}', missing => 'whole_key');
+CALL test.make('by_strict', 'strict', 4, 'SELECT key FROM test.keys');
+CREATE TABLE by_loose (key text COLLATE "C" NOT NULL, part text GENERATED ALWAYS AS (split_part(key, ':', 2)) STORED)
+    PARTITION BY HASH (key loose_ops);
+SELECT create_partitions('by_loose', 4);
+INSERT INTO by_loose SELECT tenant FROM test.keys WHERE i = 1;
+SELECT count(*) FROM by_strict JOIN by_loose USING (key);
+SELECT count(*) FROM by_loose WHERE part = '';
+
 -- Nothing is known of the partitions of a partition.
 DROP TABLE :leaf;
 CREATE TABLE deep PARTITION OF t :bound PARTITION BY LIST (other);

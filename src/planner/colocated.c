@@ -261,7 +261,7 @@ colocated_columns(PlannerInfo *root, Index varno, const Rule *rule, List **alias
 	}
 	if (aliases)
 	{
-		AttrNumber generated = generated_prefix(root, table, key, rule);
+		AttrNumber generated = generated_prefix(root, table, key);
 
 		*aliases = checked_aliases(table, varno, rule, key);
 		if (generated != InvalidAttrNumber)
@@ -285,7 +285,7 @@ alias_columns(PlannerInfo *root, Index varno, const Rule *rule)
 
 	if (table == NULL)
 		return NIL;
-	generated = generated_prefix(root, table, key, rule);
+	generated = generated_prefix(root, table, key);
 	(void) colocated_columns(root, varno, rule, &aliases);
 	foreach(cell, aliases)
 	{

@@ -23,6 +23,7 @@
 #include "utils/hsearch.h"
 #include "utils/inval.h"
 #include "utils/lsyscache.h"
+#include "utils/partcache.h"
 #include "utils/syscache.h"
 
 #include "planner.h"
@@ -184,8 +185,11 @@ partitions_of(Relation table)
 }
 
 static void
-examine_table(Relation table, AttrNumber key, const Rule *rule)
+examine_table(Relation table, AttrNumber key)
 {
+	/* Its own: a rule that cuts keys alike may still differ for one with no prefix. */
+	const Rule *rule =
+		&rule_of_support_function(&RelationGetPartitionKey(table)->partsupfunc[0])->rule;
 	Verdict verdict = {.table = RelationGetRelid(table)};
 	uint64 since = invalidations;
 	ListCell *cell;
@@ -223,7 +227,7 @@ depend_on_partitions(PlannerGlobal *glob, Relation table)
 
 /* Returns the first column that is generated as the prefix, if it holds in all rows. */
 AttrNumber
-generated_prefix(PlannerInfo *root, Relation table, AttrNumber key, const Rule *rule)
+generated_prefix(PlannerInfo *root, Relation table, AttrNumber key)
 {
 	Oid oid = RelationGetRelid(table);
 	Verdict *verdict;
@@ -238,7 +242,7 @@ generated_prefix(PlannerInfo *root, Relation table, AttrNumber key, const Rule *
 	{
 		if (tries == MAX_TRIES)
 			return InvalidAttrNumber;
-		examine_table(table, key, rule);
+		examine_table(table, key);
 	}
 	if (!verdict->holds)
 		return InvalidAttrNumber;

@@ -116,8 +116,7 @@ extern List *alias_columns(PlannerInfo *root, Index varno, const Rule *rule);
 extern void find_colocated(KeyInfo *keyinfo, List *clauses);
 
 /* generated.c */
-extern AttrNumber generated_prefix(PlannerInfo *root, Relation table, AttrNumber key,
-								   const Rule *rule);
+extern AttrNumber generated_prefix(PlannerInfo *root, Relation table, AttrNumber key);
 
 /* partexprs.c */
 extern int partitionwise_join_limit;
