@@ -100,7 +100,10 @@ BEGIN;
 CALL test.make('etcd', 'prefixroute.slash_prefix', 8,
                $$SELECT '/registry/pods/' || replace(key, ':', '/') FROM many
                  UNION SELECT 'mark'$$);
+SET LOCAL jit = off;
+SET LOCAL enable_nestloop = off;  -- look-ups of rules then try their conditions on all functions
 SELECT follow('etcd');
+RESET enable_nestloop;
 SELECT max(rows) FROM prefixroute.distribution('etcd');
 SELECT * FROM test.try('etcd', $$key >= '/registry/pods/t5/' AND key < '/registry/pods/t50'$$);
 CALL test.make('apps', 'prefixroute.prefix', 8,

@@ -17,7 +17,10 @@ SELECT c.oid AS opclass,
        left(c.opcname, -length('_ops'))::name AS name,
        c.opcowner AS owner,
        hash.oid AS hash_function,
-       hash.prosrc AS body,
+       -- A condition on the body may be tried on every function before the joins, so it must
+       -- never see a source that is not JSON.
+       CASE hash.prolang WHEN (SELECT l.oid FROM pg_language l WHERE l.lanname = 'prefixroute')
+            THEN hash.prosrc END AS body,
        EXISTS (SELECT FROM pg_depend d
                 WHERE d.classid = 'pg_opclass'::regclass AND d.objid = c.oid
                   AND d.deptype = 'e') AS in_extension
