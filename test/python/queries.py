@@ -26,7 +26,7 @@ FAMILIES = [
     }, ["split_part({}, ':', 1)", "split_part({}, ':', 2)"]),
     Family(["{t}::{i}", "{t}:::{i}", "{t}:{o}::{i}", "{t}"], {
         "double": {"delimiter": "::", "missing": "whole_key"},
-        "two": {"take": "chars", "chars": 2},
+        "strict_double": {"delimiter": "::"}, "two": {"take": "chars", "chars": 2},
         "loose_two": {"take": "chars", "chars": 2, "missing": "whole_key", "span": 1},
     }, ["split_part({}, '::', 1)", "left({}, 2)", "substr({}, 1, 3)"]),
     Family(["{{{t}}}{i}", "{o}{{{t}}}", "{{{o}}}{{{t}}}", "{t}", "{{{t}"], {
@@ -121,8 +121,9 @@ class Statement:
             f"(VALUES ({first}, 2), ({second}, 1)) v(t, i)",
             f"unnest(ARRAY[{first}, {second}]) WITH ORDINALITY v(t, i)",
             f"(SELECT CASE WHEN id > 1 THEN {first} ELSE {second} END, id FROM public.ids) v(t, i)",
-            f"public.ids a(i) LEFT JOIN (VALUES ({first}, 2), ({second}, 9)) v(t, j) ON i = j",
-            f"public.ids a(i) JOIN (VALUES ({first}, 2), ({second}, 1)) v(t, j) ON i = j",
+            f"public.ids d(i) LEFT JOIN (VALUES ({first}, 2), ({second}, 9)) v(t, j) ON i = j",
+            f"public.ids d(i) JOIN (VALUES ({first}, 2), ({second}, 1)) v(t, j) ON i = j",
+            f"(VALUES ({first}, 9), ({second}, 1)) v(t, i) LEFT JOIN public.ids ON id + 1 = i",
         ])
 
     def among(self, prefix):
@@ -191,7 +192,7 @@ class Statement:
             lambda: f"{column} ~>~ {self.value(head)} AND {column} ~<~ {self.value(after)}",
             lambda: f"{column} BETWEEN {self.value(min(key, other))} AND {self.value(key + 'z')}",
             lambda: f"strpos({column}, {self.value(head)}) = {rng.choice([1, 1, 1, 0, 2])}",
-            lambda: f"1 = position({self.value(head)}{self.collate(True)} IN {column})",
+            lambda: f"1 = position(({self.value(head)}{self.collate(True)}) IN {column})",
             lambda: (f"{column} IS {rng.choice(['NOT', 'NOT', ''])} DISTINCT FROM "
                      f"{self.value(rng.choice([key, key, None]))}{self.collate()}"),
             lambda: f"{term} IS NOT DISTINCT FROM {self.value(rng.choice([prefix, None]))}",
@@ -235,7 +236,8 @@ class Statement:
         where = where or (self.condition([("s", table)]) if rng.random() < 0.5 else "true")
         rest = f"FROM {table.name} s WHERE {where}"
         order = 'key COLLATE "C", fk COLLATE "C", n'
-        by = rng.choice(["fk", "fk", "key", "n", self.prefix_term("s", table)]) + self.collate()
+        by = rng.choice(["fk", "fk", "key", "n", self.prefix_term("s", table)])
+        by += "" if by == "n" else self.collate()
         return rng.choice([
             f"SELECT key, fk, count(*)::int AS n {rest} GROUP BY 1, 2",
             f"SELECT max(key) AS key, fk, count(*)::int AS n {rest} GROUP BY fk",
@@ -246,7 +248,7 @@ class Statement:
             f"SELECT DISTINCT ON ({by}) key, fk, n {rest} ORDER BY {by}, {order}",
             f"SELECT key, fk, (count(*) OVER (PARTITION BY {by}))::int AS n {rest}",
             f"SELECT key, fk, (count(*) OVER (PARTITION BY {by}))::int AS n {rest}"
-            + rng.choice(["", " ORDER BY key, fk, 3 LIMIT 20"]),
+            + rng.choice(["", " ORDER BY key, fk, 3 LIMIT 20", " ORDER BY key, fk, 3 OFFSET 2"]),
         ])
 
     def travel(self):

@@ -51,7 +51,7 @@ class Differential(TestCase):
     def prefix_index(self, rng, term):
         first = term.format(rng.choice(["key"] * 4 + ["fk"])) + rng.choice(
             [""] * 3 + [f" COLLATE {collation}" for collation in self.collations])
-        return f"{first}, {rng.choice(['n', 'n DESC', 'n, key', 'key'])}"
+        return f"{first}, {rng.choice(['n', 'n DESC', 'n, key', 'key', 'fk'])}"
 
     def create_table(self, rng, family, rule, number, has_icu):
         db, options = self.db, family.rules[rule]
@@ -203,9 +203,11 @@ class Differential(TestCase):
 
     def subqueries(self):
         rng = random.Random(f"{SEED}/subqueries")
-        for _ in range(QUERIES // 2):
-            statement = ScanStatement(rng, *self.one_table(rng), self.collations)
-            yield self.compare(statement, statement.subquery(), SETTINGS)
+        for _ in range(QUERIES * 2 // 3):
+            family, table = self.one_table(rng)
+            statement = ScanStatement(rng, family, table, self.collations)
+            other = rng.choice(self.tables[FAMILIES.index(family)])
+            yield self.compare(statement, statement.any_subquery(other), SETTINGS)
 
     def scans_of_one_index(self):
         """Replaces the tables' indexes, and so comes last."""
@@ -221,7 +223,7 @@ class Differential(TestCase):
             self.db(f"CREATE INDEX ON routed.{table.name} ({index})")
             for _ in range(SCANS_PER_INDEX):
                 statement = ScanStatement(rng, family, table, self.collations)
-                yield self.compare(statement, statement.scan(), SCAN_SETTINGS)
+                yield self.compare(statement, statement.scan(index), SCAN_SETTINGS)
 
     def test_same_answers(self):
         for part in self.any_statements, self.subqueries, self.scans_of_one_index:
