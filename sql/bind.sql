@@ -140,6 +140,25 @@ SELECT * FROM run($$UPDATE lines SET key = $2 || ':new', order_key = $2 WHERE ke
 SELECT * FROM run($$WITH gone AS (DELETE FROM lines WHERE key LIKE $1 RETURNING key) TABLE gone$$,
                   $$'t1:%'$$, $$'t2:%'$$, $$'t_:%'$$);
 
+-- A trigger can change a key that the statement does not assign.  The row must move then too.
+BEGIN;
+CREATE TABLE renamed (gone int, key text PRIMARY KEY, owner text)
+    PARTITION BY HASH (key prefixroute.prefix_ops);
+ALTER TABLE renamed DROP gone;
+SELECT prefixroute.create_partitions('renamed', 4);
+INSERT INTO renamed SELECT format('t%s:%s', i, i) FROM generate_series(1, 12) i;
+CREATE FUNCTION rename() RETURNS trigger LANGUAGE plpgsql
+AS $$ BEGIN NEW.key := regexp_replace(NEW.key, '^[^:]*', NEW.owner); RETURN NEW; END $$;
+CREATE TRIGGER rename BEFORE UPDATE ON renamed FOR EACH ROW EXECUTE FUNCTION rename();
+SET LOCAL plan_cache_mode = force_generic_plan;
+DO $$ BEGIN
+    FOR i IN 1..12 LOOP
+        UPDATE renamed SET owner = 'new' WHERE key = 't' || i || ':' || i;
+    END LOOP;
+END $$;
+SELECT count(*), count(DISTINCT tableoid) AS partitions FROM renamed WHERE key || '' LIKE 'new:%';
+ROLLBACK;
+
 -- Core's own statements for a foreign key, once they are planned.
 DELETE FROM orders WHERE key = 't9:o:1';
 INSERT INTO lines VALUES ('t9:o:2:3', 't9:o:2');

@@ -137,6 +137,9 @@ extern Fit copy_plan_for_leaves(PlannedStmt *statement, BoundScan **by_relid);
 extern bool is_after_snapshot(TransactionId committed, Snapshot snapshot);
 extern bool catch_up_with_rewrites(QueryDesc *query, const PlannedStmt *original);
 
+/* same_key.c */
+extern void skip_bound_check_for_same_key(QueryDesc *query, BoundScan **by_relid);
+
 /* start.c */
 extern bool needs_binding(const PlannedStmt *statement);
 extern void bind_and_start(QueryDesc *query, int flags, ExecutorStart_hook_type next);

@@ -29,6 +29,7 @@ typedef struct Start
 	int flags;
 	SelectorInput input;
 	const Binding *first;  /* the one that has the query */
+	BoundScan **by_relid;  /* of the plan that is to run */
 	List *subselects;	   /* of all the bindings of the plan that is to run */
 	bool may_be_rewritten; /* some leaf, since the snapshot was taken */
 	MemoryContextCallback cleanup;
@@ -122,6 +123,7 @@ bind_statement(Start *start, const PlannedStmt *statement)
 	Fit plan_fit;
 	ListCell *cell;
 
+	start->by_relid = by_relid;
 	start->subselects = NIL;
 	*copy = *statement;
 	copy->rtable = list_copy(statement->rtable);
@@ -237,6 +239,7 @@ bind_and_start(QueryDesc *query, int flags, ExecutorStart_hook_type next)
 	MemoryContextSwitchTo(caller);
 
 	next(query, flags);
+	skip_bound_check_for_same_key(query, start->by_relid);
 	if (start->subselects != NIL && !(flags & EXEC_FLAG_EXPLAIN_ONLY))
 	{
 		bool pushed = push_replaced_snapshot(query);
