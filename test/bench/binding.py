@@ -1,5 +1,6 @@
 """Prepared statements and row security, by pgbench and by the backends' CPU time."""
 import os
+import signal
 import subprocess
 import time
 from functools import partial
@@ -11,21 +12,26 @@ from support import Server
 
 COUNTS = 16, PARTITIONS, 1024
 CLIENTS = 1, 4
-WARM_UP, WINDOW = 0.9, 1.0
+VISITS, WINDOW = 4, 0.8
 DRAW = f"\\set t {FIRST_TENANT} + random(0, {TENANTS - 1})\n\\set i random(0, 99)\n"
 WITH_CHECK = "update by key, with a foreign key in the prefix"
 SET_TENANT = f"SELECT set_config('app.tenant', {TENANT}, false);\n"
 
 
-def create_shop(db, layout, schema, partitions):
-    """Each tenant has 10 customers, 100 orders and 100 lines."""
+def schema_of(layout, partitions):
+    return f"{layout.table}_{partitions}"
+
+
+def create_shop(db, layout, partitions):
+    """Each tenant has 100 customers, of whom 10 have its 100 orders, and 100 lines."""
+    schema = schema_of(layout, partitions)
     db(f"CREATE SCHEMA {schema}; SET search_path = {schema}")
     owner = "tenant, " * layout.has_column
     tenant = f"'tenant' || {FIRST_TENANT} + n * 7919 % {TENANTS}"
     following = f"'tenant' || {FIRST_TENANT} + (n * 7919 + 3571) % {TENANTS}"
     order = f"t || ':order:' || n / {TENANTS}"
     tables = {
-        "customers": (10, "name text, visits int", f"t || ':customer:' || n / {TENANTS}, 'Al', 0"),
+        "customers": (100, "name text, visits int", f"t || ':customer:' || n / {TENANTS}, 'Al', 0"),
         "orders": (100, 'parent text COLLATE "C", total int, next_tenant text, next_pattern text',
                    f"{order}, t || ':customer:' || n / {TENANTS} % 10, n % 1000, "
                    f"{following}, {following} || ':%'"),
@@ -62,7 +68,7 @@ def create_shop(db, layout, schema, partitions):
 def scripts(layout):
     """{work: (pgbench script, settings)}, with each layout's best way to do it."""
     owner = f"{TENANT}, " * layout.has_column
-    customer = layout.point.replace("order", "customer").replace(":i::text", "(:i % 10)::text")
+    customer = layout.point.replace("order", "customer")
     same = "AND {}.tenant = {}.tenant" if layout.has_column else ""
 
     # pgbench cannot make a string, so each tenant's rows name the tenant to read next.
@@ -96,31 +102,36 @@ def cpu_seconds(db):
     return sum(int(Path(f"/proc/{pid}/schedstat").read_text().split()[0]) for pid in pids) / 1e9
 
 
-def drive(server, db, schema, script, settings, clients):
+def drive(server, db, shop, work, clients):
     """Returns transactions a second and the backends' microseconds for each, once warm."""
+    layout, partitions = shop
+    script, settings = scripts(layout)[work]
     (SANDBOX / "script.sql").write_text(script + "\n")
     pgbench = subprocess.Popen(
-        ["pgbench", "--no-vacuum", "--time=2", f"--client={clients}", "--random-seed=1", "--log",
+        ["pgbench", "--no-vacuum", "--time=600", f"--client={clients}", "--random-seed=1", "--log",
          f"--log-prefix={SANDBOX}/latency", f"--file={SANDBOX}/script.sql", f"--host={server.dir}",
          f"--protocol={'simple' if 'role=' in settings else 'prepared'}",
          f"--define=tenant=tenant{FIRST_TENANT}", f"--define=pattern=tenant{FIRST_TENANT}:%",
-         "bench"], stdout=subprocess.DEVNULL,
-        env={**os.environ, "PGOPTIONS": f"-c search_path={schema} {settings}"})
-    marks = []
-    for pause in WARM_UP, WINDOW:
-        time.sleep(pause)
-        marks.append((cpu_seconds(db), time.time()))
-    assert pgbench.wait() == 0, script
-    (cpu_before, start), (cpu_after, end) = marks
+         "bench"], stdout=subprocess.DEVNULL, stderr=subprocess.PIPE,
+        env={**os.environ, "PGOPTIONS": f"-c search_path={schema_of(*shop)} {settings}"})
+    log = SANDBOX / f"latency.{pgbench.pid}"
 
-    # A slow transaction counts by the part of it that lies in the window.
-    log = next(SANDBOX.glob("latency.*"))
-    done = 0
-    for line in log.read_text().splitlines():
-        _, _, micros, _, second, micro = map(int, line.split())
-        finish = second + micro / 1e6
-        done += max(min(finish, end) - max(finish - micros / 1e6, start), 0) / (micros / 1e6)
+    # A session is warm once it has met nearly every partition.  Some meet all in each statement.
+    meets_all = layout.has_column and "role=" in settings
+    warm_up = clients * (1 if meets_all else max(VISITS * partitions, 200))
+    while pgbench.poll() is None and not (log.exists() and log.read_text().count("\n") >= warm_up):
+        time.sleep(0.1)
+    cpu_before, start = cpu_seconds(db), time.time()
+    time.sleep(WINDOW)
+    cpu_after, end = cpu_seconds(db), time.time()
+    pgbench.send_signal(signal.SIGALRM)  # as when its time is up
+    _, errors = pgbench.communicate()
+    assert pgbench.returncode == 0, errors
+
+    ends = [int(second) + int(micro) / 1e6
+            for *_, second, micro in map(str.split, log.read_text().splitlines())]
     log.unlink()
+    done = sum(start < finish <= end for finish in ends)
     return done / (end - start), (cpu_after - cpu_before) * 1e6 / done
 
 
@@ -144,7 +155,7 @@ def memory(report, server):
     used = {}
     for binding, runs in ("off", [100_000]), ("on", [100_000, 500_000, 1_000_000]):
         db = server.connect("bench")
-        db(f"SET search_path = {OURS.table}_{COUNTS[-1]}; "
+        db(f"SET search_path = {schema_of(OURS, COUNTS[-1])}; "
            f"SET prefixroute.enable_binding = {binding}")
         for n in range(100):
             db(f"PREPARE q{n} AS SELECT total + {n} FROM orders WHERE key "
@@ -173,11 +184,9 @@ def measure(report):
     server.control("start")
     db = server.create_database("bench")
     db("CREATE ROLE web")
-    shops = {(layout.name, count): (layout, f"{layout.table}_{count}")
-             for layout, count in [*((layout, count) for layout in (OURS, BY_COLUMN)
-                                     for count in COUNTS), (PLAIN, 0)]}
-    for (_, count), (layout, schema) in shops.items():
-        create_shop(db, layout, schema, count)
+    shops = [(layout, count) for layout in (OURS, BY_COLUMN) for count in COUNTS] + [(PLAIN, 0)]
+    for shop in shops:
+        create_shop(db, *shop)
     postmaster = int((server.dir / "data/postmaster.pid").read_text().split()[0])
 
     for clients in CLIENTS:
@@ -186,8 +195,8 @@ def measure(report):
         rates, times = {}, {}
         for work in scripts(OURS):
             samples = interleave(
-                {name: partial(drive, server, db, schema, *scripts(layout)[work], clients)
-                 for name, (layout, schema) in shops.items() if work in scripts(layout)},
+                {(layout.name, count): partial(drive, server, db, (layout, count), work, clients)
+                 for layout, count in shops if work in scripts(layout)},
                 min(ROUNDS, 5 if clients == 1 else 3))
             rate, cpu = ({name: [sample[i] for sample in values]
                           for name, values in samples.items()} for i in (0, 1))
