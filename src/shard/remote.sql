@@ -100,7 +100,9 @@ BEGIN
                   DETAIL = concat_ws(E'\n', nullif(rtrim(detail, E'\n'), ''), coalesce(
                       'The command was committed on ' || nullif(array_to_string(committed, ', '), '') || '.',
                       CASE WHEN detail = '' THEN 'No server confirmed a commit.' END)),
-                  HINT = coalesce(nullif(hint, ''), 'Remove the cause and try again.');
+                  HINT = coalesce(nullif(hint, ''), CASE SQLSTATE
+                      WHEN '25001' THEN 'Run it with prefixroute.maintain_shards().'
+                      ELSE 'Remove the cause and try again.' END);
     END;
 END
 $$;

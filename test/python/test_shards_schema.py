@@ -115,6 +115,8 @@ class Schema(ShardTestCase):
         self.assertAlmostEqual(self.db.value(some), 470, delta=60)
 
     def test_commands_that_need_to_run_outside_a_transaction(self):
+        self.assert_refused(self.db, "SELECT prefixroute.for_each_shard('orders', 'VACUUM orders')",
+                            "25001", "maintain_shards")
         maintain = "SELECT * FROM prefixroute.maintain_shards('orders', %s)"
         self.assertEqual(self.db(maintain, "VACUUM orders"), [(name, "VACUUM") for name in SHARDS])
         self.assertEqual(self.db(maintain, "CREATE INDEX CONCURRENTLY ON {partition} (n)"),
