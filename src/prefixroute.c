@@ -21,6 +21,7 @@
 
 #include "bind/bind.h"
 #include "common/snapshot.h"
+#include "common/table_cache.h"
 #include "move/move.h"
 #include "planner/planner.h"
 #include "shard/shard.h"
@@ -269,8 +270,7 @@ _PG_init(void)
 
 	rule_cache_init();
 	unique_errors_init();
-	colocated_init();
-	leaf_cache_init();
+	table_cache_init();
 	binding_init();
 	bind_plan_init();
 	move_marks_init();

@@ -94,8 +94,6 @@ typedef struct Leaf
 	LeafIndex *indexes;
 } Leaf;
 
-extern uint64 relation_generation;
-extern void leaf_cache_init(void);
 extern const Leaf *leaf_describe(Oid oid);
 extern Oid leaf_index(const Leaf *leaf, int definition);
 extern void describe_model(Binding *binding);

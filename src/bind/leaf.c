@@ -13,57 +13,21 @@
 #include "catalog/pg_index.h"
 #include "nodes/value.h"
 #include "utils/builtins.h"
-#include "utils/hsearch.h"
-#include "utils/inval.h"
 #include "utils/memutils.h"
 #include "utils/snapmgr.h"
 #include "utils/syscache.h"
 
 #include "bind.h"
+#include "common/table_cache.h"
 
-/* Advances whenever the definition of any table may have changed. */
-uint64 relation_generation;
+static void
+release_leaf(void *entry)
+{
+	pfree(((Leaf *) entry)->indexes);
+}
 
-static HTAB *leaves;
+static TableCache leaves = {"prefixroute leaves", sizeof(Leaf), release_leaf};
 static List *definitions;
-static MemoryContext memory;
-
-static void
-forget(Leaf *leaf)
-{
-	pfree(leaf->indexes);
-	hash_search(leaves, &leaf->oid, HASH_REMOVE, NULL);
-}
-
-static void
-table_changed(Datum arg, Oid table)
-{
-	HASH_SEQ_STATUS scan;
-	Leaf *leaf;
-
-	relation_generation++;
-	if (OidIsValid(table))
-	{
-		if ((leaf = hash_search(leaves, &table, HASH_FIND, NULL)) != NULL)
-			forget(leaf);
-		return;
-	}
-	hash_seq_init(&scan, leaves);
-	while ((leaf = hash_seq_search(&scan)) != NULL)
-		forget(leaf);
-}
-
-void
-leaf_cache_init(void)
-{
-	HASHCTL options = {.keysize = sizeof(Oid), .entrysize = sizeof(Leaf)};
-
-	options.hcxt = memory = AllocSetContextCreate(TopMemoryContext, "prefixroute leaves",
-												  ALLOCSET_SMALL_SIZES);
-	leaves = hash_create("prefixroute leaves", 16, &options,
-						 HASH_ELEM | HASH_BLOBS | HASH_CONTEXT);
-	CacheRegisterRelcacheCallback(table_changed, (Datum) 0);
-}
 
 static int
 number_of(List *definition)
@@ -76,7 +40,7 @@ number_of(List *definition)
 		if (equal(lfirst(cell), definition))
 			return foreach_current_index(cell);
 	}
-	caller = MemoryContextSwitchTo(memory);
+	caller = MemoryContextSwitchTo(CacheMemoryContext);
 	definitions = lappend(definitions, copyObject(definition));
 	MemoryContextSwitchTo(caller);
 	return list_length(definitions) - 1;
@@ -202,7 +166,7 @@ read_leaf(Oid oid, Leaf *leaf)
 const Leaf *
 leaf_describe(Oid oid)
 {
-	Leaf *entry = hash_search(leaves, &oid, HASH_FIND, NULL);
+	Leaf *entry = table_cache_find(&leaves, oid);
 	uint64 generation = relation_generation;
 	Leaf *fresh;
 	LeafIndex *indexes;
@@ -216,9 +180,9 @@ leaf_describe(Oid oid)
 	/* An invalidation came while we read.  Our lock keeps it true, but only for now. */
 	if (generation != relation_generation)
 		return fresh;
-	indexes = MemoryContextAlloc(memory, fresh->nindexes * sizeof(LeafIndex));
+	indexes = MemoryContextAlloc(CacheMemoryContext, fresh->nindexes * sizeof(LeafIndex));
 	fresh->indexes = memcpy(indexes, fresh->indexes, fresh->nindexes * sizeof(LeafIndex));
-	entry = hash_search(leaves, &oid, HASH_ENTER, NULL);
+	entry = table_cache_enter(&leaves, oid, NULL);
 	*entry = *fresh;
 	return entry;
 }

@@ -16,6 +16,7 @@
 
 #include "bind.h"
 #include "common/snapshot.h"
+#include "common/table_cache.h"
 
 /* A leaf of more than so many times the model's size deserves a plan of its own. */
 #define MAX_GROWTH 4

@@ -19,13 +19,12 @@
 #include "catalog/pg_type.h"
 #include "commands/trigger.h"
 #include "utils/fmgroids.h"
-#include "utils/hsearch.h"
-#include "utils/inval.h"
 #include "utils/lsyscache.h"
 #include "utils/memutils.h"
 #include "utils/rel.h"
 #include "utils/syscache.h"
 
+#include "common/table_cache.h"
 #include "feed.h"
 #include "rule/rule.h"
 
@@ -36,35 +35,19 @@ typedef struct Leaf
 	List *captures;
 } Leaf;
 
-static HTAB *leaves;
-
 /* A caller may still be using the entry, so its memory lasts the transaction. */
 static void
-forget_leaf(Leaf *leaf)
+release_leaf(void *entry)
 {
+	Leaf *leaf = entry;
+
 	if (TopTransactionContext)
 		MemoryContextSetParent(leaf->memory, TopTransactionContext);
 	else
 		MemoryContextDelete(leaf->memory);
-	hash_search(leaves, &leaf->oid, HASH_REMOVE, NULL);
 }
 
-static void
-table_changed(Datum arg, Oid table)
-{
-	HASH_SEQ_STATUS all;
-	Leaf *leaf;
-
-	if (OidIsValid(table))
-	{
-		if ((leaf = hash_search(leaves, &table, HASH_FIND, NULL)) != NULL)
-			forget_leaf(leaf);
-		return;
-	}
-	hash_seq_init(&all, leaves);
-	while ((leaf = hash_seq_search(&all)) != NULL)
-		forget_leaf(leaf);
-}
+static TableCache leaves = {"prefixroute feed sources", sizeof(Leaf), release_leaf};
 
 List *
 capture_triggers(Relation table)
@@ -261,15 +244,7 @@ capture_for(Relation table, const Trigger *trigger)
 	ListCell *cell;
 	bool known;
 
-	if (leaves == NULL)
-	{
-		HASHCTL options = {.keysize = sizeof(Oid), .entrysize = sizeof(Leaf)};
-
-		leaves =
-			hash_create("prefixroute feed sources", 16, &options, HASH_ELEM | HASH_BLOBS);
-		CacheRegisterRelcacheCallback(table_changed, (Datum) 0);
-	}
-	leaf = hash_search(leaves, &oid, HASH_FIND, NULL);
+	leaf = table_cache_find(&leaves, oid);
 	foreach(cell, leaf ? leaf->captures : NIL)
 		if (((Capture *) lfirst(cell))->trigger == trigger->tgoid)
 			return lfirst(cell);
@@ -280,7 +255,7 @@ capture_for(Relation table, const Trigger *trigger)
 	caller = MemoryContextSwitchTo(memory);
 	capture = make_capture(table, trigger);
 
-	leaf = hash_search(leaves, &oid, HASH_ENTER, &known);
+	leaf = table_cache_enter(&leaves, oid, &known);
 	if (!known)
 		*leaf = (Leaf){.oid = oid, .memory = memory};
 	MemoryContextSetParent(memory, known ? leaf->memory : CacheMemoryContext);

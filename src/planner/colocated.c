@@ -18,11 +18,10 @@
 #include "nodes/nodeFuncs.h"
 #include "optimizer/optimizer.h"
 #include "rewrite/rewriteManip.h"
-#include "utils/hsearch.h"
-#include "utils/inval.h"
 #include "utils/partcache.h"
 #include "utils/rel.h"
 
+#include "common/table_cache.h"
 #include "planner.h"
 
 /* Further columns only go without the optimisation. */
@@ -37,32 +36,7 @@ typedef struct ColocatedEntry
 	bool has_prefix[MAX_COLOCATED_COLUMNS];
 } ColocatedEntry;
 
-static HTAB *cache;
-
-static void
-table_changed(Datum arg, Oid table)
-{
-	HASH_SEQ_STATUS scan;
-	ColocatedEntry *entry;
-
-	if (OidIsValid(table))
-	{
-		hash_search(cache, &table, HASH_REMOVE, NULL);
-		return;
-	}
-	hash_seq_init(&scan, cache);
-	while ((entry = hash_seq_search(&scan)) != NULL)
-		hash_search(cache, &entry->table, HASH_REMOVE, NULL);
-}
-
-void
-colocated_init(void)
-{
-	HASHCTL options = {.keysize = sizeof(Oid), .entrysize = sizeof(ColocatedEntry)};
-
-	cache = hash_create("prefixroute checks", 16, &options, HASH_ELEM | HASH_BLOBS);
-	CacheRegisterRelcacheCallback(table_changed, (Datum) 0);
-}
+static TableCache cache = {"prefixroute checks", sizeof(ColocatedEntry)};
 
 /* The column that one conjunct of a CHECK ties to the key, or NULL. */
 static Var *
@@ -205,13 +179,13 @@ static ColocatedEntry
 cached_checks(Relation table, const Rule *rule, AttrNumber key)
 {
 	Oid oid = RelationGetRelid(table);
-	ColocatedEntry *cached = hash_search(cache, &oid, HASH_FIND, NULL);
+	ColocatedEntry *cached = table_cache_find(&cache, oid);
 	ColocatedEntry entry;
 
 	if (cached)
 		return *cached;
 	entry = read_checks(table, rule, key);
-	*(ColocatedEntry *) hash_search(cache, &oid, HASH_ENTER, NULL) = entry;
+	*(ColocatedEntry *) table_cache_enter(&cache, oid, NULL) = entry;
 	return entry;
 }
 

@@ -20,12 +20,11 @@
 #include "partitioning/partdesc.h"
 #include "utils/builtins.h"
 #include "utils/fmgroids.h"
-#include "utils/hsearch.h"
-#include "utils/inval.h"
 #include "utils/lsyscache.h"
 #include "utils/partcache.h"
 #include "utils/syscache.h"
 
+#include "common/table_cache.h"
 #include "planner.h"
 
 /* An invalidation that arrives while we read the catalogs makes us start again. */
@@ -37,48 +36,36 @@ typedef struct Verdict
 	Oid parent;		   /* of a partition */
 	AttrNumber column; /* the parent's column in question, if it has any */
 	bool holds;
+	bool is_stale; /* of a parent, one of whose partitions has changed */
 } Verdict;
 
-static HTAB *verdicts;
+static void partition_changed(void *entry);
 
-/* A verdict that was reached while this changed may be out of date. */
-static uint64 invalidations;
+static TableCache verdicts = {"prefixroute generated columns", sizeof(Verdict),
+							  partition_changed};
 
 static void
-table_changed(Datum arg, Oid table)
+partition_changed(void *entry)
 {
-	HASH_SEQ_STATUS scan;
-	Verdict *verdict;
+	Verdict *parent = table_cache_find(&verdicts, ((Verdict *) entry)->parent);
 
-	invalidations++;
-	if (OidIsValid(table))
-	{
-		verdict = hash_search(verdicts, &table, HASH_FIND, NULL);
-		if (verdict)
-			hash_search(verdicts, &verdict->parent, HASH_REMOVE, NULL);
-		hash_search(verdicts, &table, HASH_REMOVE, NULL);
-		return;
-	}
-	hash_seq_init(&scan, verdicts);
-	while ((verdict = hash_seq_search(&scan)) != NULL)
-		hash_search(verdicts, &verdict->table, HASH_REMOVE, NULL);
+	if (parent)
+		parent->is_stale = true;
 }
 
-static void
-create_cache(void)
+static Verdict *
+recall(Oid table)
 {
-	HASHCTL options = {.keysize = sizeof(Oid), .entrysize = sizeof(Verdict)};
+	Verdict *verdict = table_cache_find(&verdicts, table);
 
-	verdicts = hash_create("prefixroute generated columns", 16, &options,
-						   HASH_ELEM | HASH_BLOBS);
-	CacheRegisterRelcacheCallback(table_changed, (Datum) 0);
+	return verdict && !verdict->is_stale ? verdict : NULL;
 }
 
 static void
 remember(Verdict verdict, uint64 since)
 {
-	if (invalidations == since)
-		*(Verdict *) hash_search(verdicts, &verdict.table, HASH_ENTER, NULL) = verdict;
+	if (relation_generation == since)
+		*(Verdict *) table_cache_enter(&verdicts, verdict.table, NULL) = verdict;
 }
 
 /* The expression of a stored generated column, or NULL for any other. */
@@ -157,9 +144,9 @@ static bool
 partition_agrees(Oid partition, Relation table, AttrNumber column, AttrNumber key,
 				 const Rule *rule)
 {
-	Verdict *cached = hash_search(verdicts, &partition, HASH_FIND, NULL);
+	Verdict *cached = recall(partition);
 	Verdict verdict = {partition, RelationGetRelid(table), column};
-	uint64 since = invalidations;
+	uint64 since = relation_generation;
 
 	if (cached && cached->parent == verdict.parent && cached->column == column)
 		return cached->holds;
@@ -191,7 +178,7 @@ examine_table(Relation table, AttrNumber key)
 	const Rule *rule =
 		&rule_of_support_function(&RelationGetPartitionKey(table)->partsupfunc[0])->rule;
 	Verdict verdict = {.table = RelationGetRelid(table)};
-	uint64 since = invalidations;
+	uint64 since = relation_generation;
 	ListCell *cell;
 
 	while (!verdict.holds && verdict.column < RelationGetNumberOfAttributes(table))
@@ -235,10 +222,7 @@ generated_prefix(PlannerInfo *root, Relation table, AttrNumber key)
 
 	if (!RelationGetDescr(table)->constr->has_generated_stored)
 		return InvalidAttrNumber;
-	if (verdicts == NULL)
-		create_cache();
-	for (int tries = 0; !(verdict = hash_search(verdicts, &oid, HASH_FIND, NULL));
-		 tries++)
+	for (int tries = 0; (verdict = recall(oid)) == NULL; tries++)
 	{
 		if (tries == MAX_TRIES)
 			return InvalidAttrNumber;

@@ -109,7 +109,6 @@ typedef struct ColocatedColumn
 	bool has_prefix; /* the CHECK refuses a value that has none */
 } ColocatedColumn;
 
-extern void colocated_init(void);
 extern List *colocated_columns(PlannerInfo *root, Index varno, const Rule *rule,
 							   List **aliases);
 extern List *alias_columns(PlannerInfo *root, Index varno, const Rule *rule);

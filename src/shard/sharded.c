@@ -11,11 +11,10 @@
 #include "catalog/pg_class.h"
 #include "foreign/foreign.h"
 #include "partitioning/partdesc.h"
-#include "utils/hsearch.h"
-#include "utils/inval.h"
 #include "utils/lsyscache.h"
 #include "utils/partcache.h"
 
+#include "common/table_cache.h"
 #include "shard.h"
 
 typedef struct Answer
@@ -24,25 +23,7 @@ typedef struct Answer
 	bool is_sharded;
 } Answer;
 
-static HTAB *answers;
-static uint64 invalidations;
-
-static void
-table_changed(Datum arg, Oid table)
-{
-	HASH_SEQ_STATUS scan;
-	Answer *answer;
-
-	invalidations++;
-	if (OidIsValid(table))
-	{
-		hash_search(answers, &table, HASH_REMOVE, NULL);
-		return;
-	}
-	hash_seq_init(&scan, answers);
-	while ((answer = hash_seq_search(&scan)) != NULL)
-		hash_search(answers, &answer->table, HASH_REMOVE, NULL);
-}
+static TableCache answers = {"prefixroute shards", sizeof(Answer)};
 
 static bool
 look_at(Oid oid)
@@ -71,22 +52,15 @@ look_at(Oid oid)
 bool
 table_is_sharded(Oid table)
 {
-	uint64 before = invalidations;
-	Answer *answer;
+	uint64 before = relation_generation;
+	const Answer *answer = table_cache_find(&answers, table);
 	bool found;
 
-	if (answers == NULL)
-	{
-		HASHCTL options = {.keysize = sizeof(Oid), .entrysize = sizeof(Answer)};
-
-		answers = hash_create("prefixroute shards", 16, &options, HASH_ELEM | HASH_BLOBS);
-		CacheRegisterRelcacheCallback(table_changed, (Datum) 0);
-	}
-	if ((answer = hash_search(answers, &table, HASH_FIND, NULL)) != NULL)
+	if (answer)
 		return answer->is_sharded;
 	found = look_at(table);
-	if (invalidations == before)
-		((Answer *) hash_search(answers, &table, HASH_ENTER, NULL))->is_sharded = found;
+	if (relation_generation == before)
+		((Answer *) table_cache_enter(&answers, table, NULL))->is_sharded = found;
 	return found;
 }
 

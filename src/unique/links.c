@@ -17,11 +17,11 @@
 #include "commands/trigger.h"
 #include "utils/fmgroids.h"
 #include "utils/hsearch.h"
-#include "utils/inval.h"
 #include "utils/lsyscache.h"
 #include "utils/memutils.h"
 
 #include "common/catalog.h"
+#include "common/table_cache.h"
 #include "unique.h"
 
 #define LINK_FORMAT "1"
@@ -37,7 +37,7 @@ typedef struct CachedLinks
 
 static MemoryContext cache_memory;
 static HTAB *cache;
-static uint64 changes;
+static uint64 cache_generation;
 
 KeyLink *
 link_of_key_table(Oid key_table)
@@ -88,13 +88,6 @@ links_of_table(Oid table)
 	return links;
 }
 
-static void
-forget_links(Datum arg, Oid table)
-{
-	cache = NULL;
-	changes++;
-}
-
 static List *
 copy_links(List *links)
 {
@@ -132,26 +125,26 @@ List *
 links_above(Relation leaf)
 {
 	Oid oid = RelationGetRelid(leaf);
-	CachedLinks *cached = cache ? hash_search(cache, &oid, HASH_FIND, NULL) : NULL;
-	uint64 changes_before = changes;
+	uint64 generation = relation_generation;
+	CachedLinks *cached;
 	List *links = NIL;
 	ListCell *cell;
 
-	if (cached)
+	if (cache_generation != generation)
+		cache = NULL;
+	cache_generation = generation;
+	if (cache && (cached = hash_search(cache, &oid, HASH_FIND, NULL)) != NULL)
 		return copy_links(cached->links);
 	if (cache_memory == NULL)
-	{
 		cache_memory = AllocSetContextCreate(CacheMemoryContext, "prefixroute key tables",
 											 ALLOCSET_SMALL_SIZES);
-		CacheRegisterRelcacheCallback(forget_links, (Datum) 0);
-	}
 	foreach(cell, own_triggers(leaf, "_unique_row"))
 	{
 		links = links_of_table(table_of_trigger(((Trigger *) lfirst(cell))->tgoid));
 		if (links != NIL)
 			break;
 	}
-	if (changes == changes_before)
+	if (relation_generation == generation)
 		remember_links(oid, links);
 	return links;
 }
