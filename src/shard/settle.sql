@@ -136,8 +136,8 @@ BEGIN
     LOOP
         IF old.is_retired THEN
             EXECUTE prefixroute._drop_seal_ddl(old.leaf::text);
-            EXECUTE format('ALTER EXTENSION prefixroute DROP TABLE %s; '
-                           'ALTER TABLE %1$s SET SCHEMA %2$I', old.leaf, old.schema);
+            PERFORM prefixroute._let_into_dumps(old.leaf);
+            EXECUTE format('ALTER TABLE %s SET SCHEMA %I', old.leaf, old.schema);
             EXECUTE format('ALTER TABLE %s RENAME TO %I', old.leaf, prefixroute._free_name(
                 quote_ident(old.schema)::regnamespace, old.name, '_kept'));
         END IF;

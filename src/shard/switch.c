@@ -19,6 +19,7 @@
 #include "transfer.h"
 
 PG_FUNCTION_INFO_V1(prefixroute_keep_out_of_dumps);
+PG_FUNCTION_INFO_V1(prefixroute_let_into_dumps);
 PG_FUNCTION_INFO_V1(prefixroute_retire_leaf);
 PG_FUNCTION_INFO_V1(prefixroute_admit_leaf);
 PG_FUNCTION_INFO_V1(prefixroute_add_unchecked);
@@ -29,6 +30,20 @@ prefixroute_keep_out_of_dumps(PG_FUNCTION_ARGS)
 {
 	require_part();
 	keep_out_of_dumps(RelationRelationId, PG_GETARG_OID(0), true);
+	PG_RETURN_VOID();
+}
+
+/*
+ * _let_into_dumps(tbl regclass)
+ *
+ * ALTER EXTENSION ... DROP will not do: from PostgreSQL 17 on, it fails unless the
+ * table's row type is a member too.
+ */
+Datum
+prefixroute_let_into_dumps(PG_FUNCTION_ARGS)
+{
+	table_close(open_owned_table(PG_GETARG_OID(0), AccessExclusiveLock), NoLock);
+	keep_out_of_dumps(RelationRelationId, PG_GETARG_OID(0), false);
 	PG_RETURN_VOID();
 }
 

@@ -9,6 +9,9 @@ CREATE FUNCTION prefixroute._keep_out_of_dumps(tbl regclass) RETURNS void
     LANGUAGE c VOLATILE STRICT PARALLEL UNSAFE
     AS 'MODULE_PATHNAME', 'prefixroute_keep_out_of_dumps';
 
+CREATE FUNCTION prefixroute._let_into_dumps(tbl regclass) RETURNS void
+    LANGUAGE c VOLATILE STRICT PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'prefixroute_let_into_dumps';
+
 CREATE FUNCTION prefixroute._retire_leaf(leaf regclass, job_schema oid) RETURNS void
     LANGUAGE c VOLATILE STRICT PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'prefixroute_retire_leaf';
 
@@ -19,8 +22,8 @@ CREATE FUNCTION prefixroute._admit_leaf(tbl regclass, leaf regclass, schema oid,
 CREATE FUNCTION prefixroute._add_unchecked(command text) RETURNS void
     LANGUAGE c VOLATILE STRICT PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'prefixroute_add_unchecked';
 
-REVOKE ALL ON FUNCTION prefixroute._keep_out_of_dumps, prefixroute._retire_leaf,
-                       prefixroute._admit_leaf, prefixroute._add_unchecked FROM PUBLIC;
+REVOKE ALL ON FUNCTION prefixroute._keep_out_of_dumps, prefixroute._let_into_dumps,
+    prefixroute._retire_leaf, prefixroute._admit_leaf, prefixroute._add_unchecked FROM PUBLIC;
 
 -- To a leaf's own foreign keys, a row that changes partition is deleted, so they would cascade.
 -- Dumps name this function, so it must stay.
