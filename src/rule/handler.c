@@ -12,6 +12,7 @@
 #include "utils/lsyscache.h"
 #include "utils/partcache.h"
 
+#include "common/table_cache.h"
 #include "route.h"
 #include "rule.h"
 
@@ -84,15 +85,31 @@ is_rule_function(const FmgrInfo *support)
 	return support->fn_addr == prefixroute_handler;
 }
 
-/* Is this partitioned table, which the caller has locked, routed by a rule? */
+/*
+ * Is this partitioned table, which the caller has locked, routed by a rule?  Every
+ * statement on one asks, so recent answers are kept until any table changes.
+ */
 bool
 partitioned_by_rule(Oid oid)
 {
-	Relation table = table_open(oid, NoLock);
-	bool routed = is_rule_function(RelationGetPartitionKey(table)->partsupfunc);
+	static struct Answer
+	{
+		Oid oid;
+		bool is_routed;
+		uint64 generation;
+	} answers[64];
+	struct Answer *answer = &answers[oid % lengthof(answers)];
 
-	table_close(table, NoLock);
-	return routed;
+	if (answer->oid != oid || answer->generation != relation_generation)
+	{
+		uint64 generation = relation_generation;
+		Relation table = table_open(oid, NoLock);
+		bool is_routed = is_rule_function(RelationGetPartitionKey(table)->partsupfunc);
+
+		table_close(table, NoLock);
+		*answer = (struct Answer){oid, is_routed, generation};
+	}
+	return answer->is_routed;
 }
 
 /* Returns the rule behind a partition key's support function, if it is ours. */
