@@ -6,6 +6,8 @@ set -euo pipefail
 here=$(cd "$(dirname "$0")" && pwd)
 cache=${POSTGRES_CACHE:-/var/tmp/prefixroute-$(id -u)}
 prefix=$cache/assert
+modules=(amcheck auto_explain btree_gist citext dblink file_fdw pg_stat_statements pg_trgm
+	postgres_fdw test_decoding)
 
 # The version is the one of Debian's last point release.  apt gets lists of its own for
 # the source packages, so that the system's stay as they are.
@@ -24,7 +26,7 @@ fetch_source() {
 }
 
 build() {
-	local extension
+	local module
 	fetch_source
 	# With this patch, "make install" would overwrite the system's server.
 	patch --reverse --strip=1 <debian/patches/50-per-version-dirs.patch
@@ -32,10 +34,10 @@ build() {
 		--without-readline CFLAGS=-O1
 	make -s -j"$(nproc)" install
 	make -s -C src/test/isolation install
-	for extension in amcheck btree_gist citext dblink pg_trgm postgres_fdw test_decoding; do
-		make -s -j"$(nproc)" -C "contrib/$extension" install
+	for module in "${modules[@]}"; do
+		make -s -j"$(nproc)" -C "contrib/$module" install
 	done
-	touch "$prefix/complete"
+	echo "${modules[*]}" >"$prefix/complete"
 }
 
 umask 022
@@ -44,7 +46,7 @@ if [ -L "$cache" ] || [ ! -O "$cache" ]; then
 	echo "$cache is not yours. Name another folder with POSTGRES_CACHE." >&2
 	exit 1
 fi
-if [ ! -f "$prefix/complete" ]; then
+if ! grep -qsx "${modules[*]}" "$prefix/complete"; then
 	"$here/packages.sh" build postgres
 	echo "Building PostgreSQL with assertions into $prefix; the log is $prefix.log." >&2
 	rm -rf "$prefix.source"
