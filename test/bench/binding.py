@@ -97,6 +97,12 @@ def scripts(layout):
     return works
 
 
+def is_measured(shop, work):
+    """Over 1,024 partitions, a tenant column under row security takes seconds to plan a join."""
+    return work in scripts(shop[0]) and not (
+        work.startswith("row security") and shop == (BY_COLUMN, COUNTS[-1]))
+
+
 def cpu_seconds(db):
     pids = db.column("SELECT pid FROM pg_stat_activity WHERE application_name = 'pgbench'")
     return sum(int(Path(f"/proc/{pid}/schedstat").read_text().split()[0]) for pid in pids) / 1e9
@@ -196,7 +202,7 @@ def measure(report):
         for work in scripts(OURS):
             samples = interleave(
                 {(layout.name, count): partial(drive, server, db, (layout, count), work, clients)
-                 for layout, count in shops if work in scripts(layout)},
+                 for layout, count in shops if is_measured((layout, count), work)},
                 min(ROUNDS, 5 if clients == 1 else 3))
             rate, cpu = ({name: [sample[i] for sample in values]
                           for name, values in samples.items()} for i in (0, 1))
