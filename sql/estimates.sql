@@ -72,6 +72,18 @@ INSERT INTO t SELECT 'tiny:x' || i FROM generate_series(1, 3000) i;
 ANALYZE t;
 SELECT within(2, $$SELECT * FROM t WHERE prefix(key) = 'tiny'$$);
 
+-- Among many tenants, an unknown one is not expected to fill a two-hundredth of its partition.
+-- So the generic plan looks no dearer than the custom ones, and takes over at the sixth run.
+CALL test.make('many', 'prefix', 2, $$SELECT i % 2000 || ':' || i FROM generate_series(1, 40000) i$$);
+PREPARE by_pattern AS SELECT sum(n) > 0 FROM many WHERE key LIKE $1;
+PREPARE by_prefix AS SELECT sum(n) > 0 FROM many WHERE prefix(key) = $1;
+PREPARE sorted AS SELECT n FROM many WHERE key LIKE $1 ORDER BY n LIMIT 3;
+DO $$ BEGIN FOR t IN 1..8 LOOP
+    EXECUTE format($e$EXECUTE by_pattern('%1$s:%%'); EXECUTE by_prefix('%1$s'); EXECUTE sorted('%1$s:%%')$e$, t);
+END LOOP; END $$;
+SELECT name, generic_plans FROM pg_prepared_statements ORDER BY 1;
+DEALLOCATE ALL;
+
 -- Keys that repeat, and so are in no histogram.
 CREATE TABLE r (key varchar(20)) PARTITION BY HASH (key prefix_ops);
 SELECT create_partitions('r', 1);

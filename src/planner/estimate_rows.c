@@ -8,6 +8,7 @@
 #include "access/sysattr.h"
 #include "catalog/pg_am.h"
 #include "catalog/pg_class.h"
+#include "nodes/nodeFuncs.h"
 #include "optimizer/cost.h"
 #include "optimizer/optimizer.h"
 #include "utils/fmgroids.h"
@@ -197,7 +198,21 @@ core_misjudges(const Expr *clause)
 	return IsA(clause, OpExpr) && ((const OpExpr *) clause)->opfuncid == F_INT4EQ;
 }
 
-/* The share of a leaf's rows for such a clause, if it names whole prefixes, or -1. */
+/* Is it LIKE $1 on a model?  That plan runs only for values that fix the prefix. */
+static bool
+is_unknown_pattern(PlannerInfo *root, RelOptInfo *leaf, const Expr *clause)
+{
+	const OpExpr *op = (const OpExpr *) clause;
+
+	return IsA(op, OpExpr) &&
+		   (op->opfuncid == F_TEXTLIKE || op->opfuncid == F_STARTS_WITH) &&
+		   !IsA(lsecond(op->args), Const) && parent_rel(root, leaf) &&
+		   has_model(parent_rel(root, leaf)) &&
+		   !IsA(estimate_expression_value(root, lsecond(op->args)), Const);
+}
+
+/* The share of a leaf's rows for either kind of clause, if it names whole prefixes, or
+ * -1. */
 static double
 share_of_clause(const Ordering *ordering, RelOptInfo *leaf, Expr *clause)
 {
@@ -207,6 +222,9 @@ share_of_clause(const Ordering *ordering, RelOptInfo *leaf, Expr *clause)
 	double sum = 0;
 	ListCell *cell;
 
+	if (is_unknown_pattern(keyinfo->root, leaf, clause) &&
+		is_column(get_leftop(clause), keyinfo->key))
+		return unknown_prefix_share(keyinfo, leaf);
 	if (match == NULL || match->kind != MATCH_PREDICATE ||
 		match->predicate.kind == PRED_KEY ||
 		(match->predicate.kind == PRED_PREFIX && has_prefix_statistics(keyinfo, leaf)))
@@ -255,12 +273,15 @@ estimates_correct_rows(PlannerInfo *root, RelOptInfo *leaf)
 	List *counted = NIL;
 	Selectivity least = 1;
 	bool is_misjudged = false;
+	const Expr *first;
 	double rows;
 	ListCell *cell;
 
-	if (leaf->baserestrictinfo == NIL ||
-		(list_length(leaf->baserestrictinfo) == 1 &&
-		 !core_misjudges(linitial_node(RestrictInfo, leaf->baserestrictinfo)->clause)) ||
+	if (leaf->baserestrictinfo == NIL)
+		return;
+	first = linitial_node(RestrictInfo, leaf->baserestrictinfo)->clause;
+	if ((list_length(leaf->baserestrictinfo) == 1 && !core_misjudges(first) &&
+		 !is_unknown_pattern(root, leaf, first)) ||
 		(ordering.partition = routed_ancestor(root, leaf, &ordering.keyinfo)) == NULL)
 		return;
 	ordering.table = range_table(root, leaf);

@@ -21,6 +21,7 @@
 #include "utils/inval.h"
 #include "utils/lsyscache.h"
 #include "utils/memutils.h"
+#include "utils/selfuncs.h"
 #include "utils/syscache.h"
 
 #include "prefix_stats.h"
@@ -370,6 +371,21 @@ histogram_share(const KeyInfo *keyinfo, RelOptInfo *leaf, Slice prefix)
 		return -1;
 	tally = find_tally(&summary, prefix);
 	return tally ? tally->share : summary.unseen_share;
+}
+
+/*
+ * The share for one prefix that is not known yet, or -1 if core's guess for an unknown
+ * range is no larger.  A generic plan is used only if it looks no dearer than the custom
+ * ones, and the count of prefixes is rough, so this errs low: half the mean.
+ */
+double
+unknown_prefix_share(const KeyInfo *keyinfo, RelOptInfo *leaf)
+{
+	HeapTuple statistics = leaf_summary(keyinfo, leaf).statistics;
+	double share =
+		statistics ? 0.5 / ((Form_pg_statistic) GETSTRUCT(statistics))->stadistinct : 1;
+
+	return share < DEFAULT_RANGE_INEQ_SEL ? share : -1;
 }
 
 /* Did the sample find the prefix, other than as the first or the last of all? */

@@ -14,6 +14,7 @@ extern HeapTuple form_statistics(double distinct, double nulls, int count, Datum
 								 Datum *shares);
 extern HeapTuple leaf_statistics(const KeyInfo *keyinfo, RelOptInfo *leaf);
 extern double histogram_share(const KeyInfo *keyinfo, RelOptInfo *leaf, Slice prefix);
+extern double unknown_prefix_share(const KeyInfo *keyinfo, RelOptInfo *leaf);
 extern bool histogram_has(const KeyInfo *keyinfo, RelOptInfo *leaf, Slice prefix);
 extern double unresolved_share(const KeyInfo *keyinfo, RelOptInfo *leaf, Slice prefix);
 

@@ -86,6 +86,8 @@ share_of_range(const KeyInfo *keyinfo, IndexPath *path)
 	List *bounds = NIL;
 	Slice prefix;
 	Slice head;
+	OpExpr *lower;
+	OpExpr *upper;
 	ListCell *cell;
 
 	/* An index that has the key further back may start with any column at all. */
@@ -101,9 +103,17 @@ share_of_range(const KeyInfo *keyinfo, IndexPath *path)
 	}
 	if (list_length(bounds) != 2 ||
 		!is_opclause(linitial_node(RestrictInfo, bounds)->clause) ||
-		!is_opclause(lsecond_node(RestrictInfo, bounds)->clause) ||
-		!bounds_are_head(with_present_bound(keyinfo->root, linitial(bounds)),
-						 with_present_bound(keyinfo->root, lsecond(bounds)), &head) ||
+		!is_opclause(lsecond_node(RestrictInfo, bounds)->clause))
+		return -1;
+	lower = with_present_bound(keyinfo->root, linitial(bounds));
+	upper = with_present_bound(keyinfo->root, lsecond(bounds));
+
+	/* A plan for a model runs only for values that fix the prefix. */
+	if (!IsA(lsecond(lower->args), Const) && !IsA(lsecond(upper->args), Const) &&
+		path->path.param_info == NULL &&
+		has_model(parent_rel(keyinfo->root, path->indexinfo->rel)))
+		return unknown_prefix_share(keyinfo, path->indexinfo->rel);
+	if (!bounds_are_head(lower, upper, &head) ||
 		!head_is_prefix(keyinfo->rule, head, &prefix))
 		return -1;
 	return prefix_share(keyinfo, path->indexinfo->rel, prefix);
