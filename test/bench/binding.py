@@ -16,6 +16,10 @@ VISITS, WINDOW = 4, 0.8
 DRAW = f"\\set t {FIRST_TENANT} + random(0, {TENANTS - 1})\n\\set i random(0, 99)\n"
 WITH_CHECK = "update by key, with a foreign key in the prefix"
 SET_TENANT = f"SELECT set_config('app.tenant', {TENANT}, false);\n"
+CHARTED = {"point read": "One row by its key, prepared",
+           "update by key": "Update by key, prepared",
+           "tenant by LIKE $1": "One tenant's 100 rows, prepared",
+           "row security, three tables": "A join of three tables under row security"}
 
 
 def schema_of(layout, partitions):
@@ -212,8 +216,9 @@ def measure(report):
             if clients == 1:
                 judge(report, work, "by CPU",
                       {name: [1 / value for value in values] for name, values in cpu.items()})
-                report.chart(work, {name: values for (name, count), values in rate.items()
-                                    if count in (0, PARTITIONS)})
+            if clients == 1 and work in CHARTED:
+                report.chart(CHARTED[work], {name: values for (name, count), values in rate.items()
+                                             if count in (0, PARTITIONS)})
         report.table(f"Transactions a second, by partitions, {clients} clients", rates)
         report.table(f"Backend CPU for one, microseconds, {clients} clients", times)
     os.sched_setaffinity(0, affinity)

@@ -31,8 +31,8 @@ def measure(report):
         report.table(f"{title}, queries a second", {
             name: {mode: results[work, mode][name] for mode in MODES}
             for name in results[work, "prepared"]})
-        report.chart(title, {layout.name: results[work, "planned each time"][layout.name]
-                             for layout in LAYOUTS})
+        report.chart(f"{title}, planned each time", {
+            layout.name: results[work, "planned each time"][layout.name] for layout in LAYOUTS})
 
     for mode in list(MODES)[:2]:
         rates, points = results["tenant", mode], results["point", mode]
