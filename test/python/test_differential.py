@@ -179,6 +179,11 @@ class Differential(TestCase):
         found = self.answer("routed", settings, sql, statement.parameters, changed)
         if depends_on_plan(found):
             return found[0]
+
+        # An internal error is core's own if the plain copy raises it under the same settings.
+        if isinstance(found, tuple) and found[0] == "XX000" and found == self.answer(
+                "plain", settings, sql, statement.parameters, changed):
+            return found[0]
         self.assertEqual(found, expected,
                          f"\nSEED={SEED}:\n{settings}\n{sql}\n{statement.parameters}")
         return "rows" if any(row[0] for row in expected) else "empty"
