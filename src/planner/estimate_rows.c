@@ -27,6 +27,13 @@ whole_prefix(const Rule *rule, const Match *match, Slice *prefix)
 	return match_is_head(match, &head) && head_is_prefix(rule, head, prefix);
 }
 
+static bool
+is_pattern_operator(const OpExpr *op)
+{
+	return IsA(op, OpExpr) &&
+		   (op->opfuncid == F_TEXTLIKE || op->opfuncid == F_STARTS_WITH);
+}
+
 /* Is it one of the comparisons for which core searches the key's histogram? */
 static bool
 is_constant_pattern(const RestrictInfo *info)
@@ -36,9 +43,7 @@ is_constant_pattern(const RestrictInfo *info)
 
 	if (IsA(call, FuncExpr))
 		return call->funcid == F_STARTS_WITH && IsA(lsecond(call->args), Const);
-	return IsA(op, OpExpr) &&
-		   (op->opfuncid == F_TEXTLIKE || op->opfuncid == F_STARTS_WITH) &&
-		   IsA(lsecond(op->args), Const);
+	return is_pattern_operator(op) && IsA(lsecond(op->args), Const);
 }
 
 /*
@@ -204,15 +209,12 @@ is_unknown_pattern(PlannerInfo *root, RelOptInfo *leaf, const Expr *clause)
 {
 	const OpExpr *op = (const OpExpr *) clause;
 
-	return IsA(op, OpExpr) &&
-		   (op->opfuncid == F_TEXTLIKE || op->opfuncid == F_STARTS_WITH) &&
-		   !IsA(lsecond(op->args), Const) && parent_rel(root, leaf) &&
-		   has_model(parent_rel(root, leaf)) &&
+	return is_pattern_operator(op) && !IsA(lsecond(op->args), Const) &&
+		   parent_rel(root, leaf) && has_model(parent_rel(root, leaf)) &&
 		   !IsA(estimate_expression_value(root, lsecond(op->args)), Const);
 }
 
-/* The share of a leaf's rows for either kind of clause, if it names whole prefixes, or
- * -1. */
+/* A leaf's share for either kind of clause, or -1 unless it names whole prefixes. */
 static double
 share_of_clause(const Ordering *ordering, RelOptInfo *leaf, Expr *clause)
 {

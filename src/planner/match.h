@@ -64,6 +64,8 @@ extern Extraction key_prefix_extraction(const KeyInfo *keyinfo, Node *node);
 extern void follow_equalities(KeyInfo *keyinfo, List *clauses);
 extern Match *match_clause(const KeyInfo *keyinfo, Node *clause);
 extern List *match_clauses(const KeyInfo *keyinfo, List *clauses);
+
+/* match_value.c */
 extern bool match_is_constant(const Match *match);
 extern Expr *fixed_prefix(const Rule *rule, List *matches);
 extern SlotSet constant_slots(const Rule *rule, const Match *match);

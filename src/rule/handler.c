@@ -87,7 +87,8 @@ is_rule_function(const FmgrInfo *support)
 
 /*
  * Is this partitioned table, which the caller has locked, routed by a rule?  Every
- * statement on one asks, so recent answers are kept until any table changes.
+ * statement on one asks, so recent answers are kept until any table changes.  They are
+ * not in a TableCache, whose look-up costs half as much as opening the table.
  */
 bool
 partitioned_by_rule(Oid oid)
